@@ -1,0 +1,1 @@
+from apogee.optim import clip_grad_norm_

@@ -1,0 +1,1 @@
+from apogee.optim import FusedSGD

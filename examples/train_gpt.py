@@ -1,0 +1,189 @@
+#!/usr/bin/env python3
+"""Train a byte-level GPT on a text file, the way a script written for NVIDIA's Apex would."""
+
+from __future__ import annotations
+
+import argparse
+import codecs
+import contextlib
+import sys
+import time
+from pathlib import Path
+from typing import Callable, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from tqdm import trange
+
+from apex.optimizers import FusedAdam
+
+
+class Size(NamedTuple):
+    layers: int
+    heads: int
+    width: int
+    context: int
+    vocabulary: int
+    batch: int
+    lr: float
+
+
+SIZES = {
+    "tiny": Size(layers=2, heads=4, width=128, context=64, vocabulary=256, batch=16, lr=3e-3),
+    # GPT-2's shape. Bytes use the first 256 tokens; the rest are there so that a step costs what GPT-2's does.
+    "124M": Size(layers=12, heads=12, width=768, context=1024, vocabulary=50304, batch=8, lr=3e-4),
+}
+MAX_GRAD_NORM = 1.0
+WARM_UP_STEPS = 3  # left out of the step time: they compile kernels and fill caches
+
+
+class Block(nn.Module):
+    def __init__(self, size: Size) -> None:
+        super().__init__()
+        width, self.heads = size.width, size.heads
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.projection = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
+        query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
+        x = x + self.projection(causal_attention(query, key, value).transpose(1, 2).flatten(2))
+        return x + self.mlp(self.mlp_norm(x))
+
+
+def causal_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    if hasattr(F, "scaled_dot_product_attention"):
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True)
+    scores = query @ key.transpose(-1, -2) * query.shape[-1] ** -0.5
+    future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
+    return scores.masked_fill(future, float("-inf")).softmax(-1) @ value
+
+
+class GPT(nn.Module):
+    def __init__(self, size: Size) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(size.vocabulary, size.width)
+        self.positions = nn.Parameter(torch.empty(size.context, size.width))
+        self.blocks = nn.Sequential(*(Block(size) for _ in range(size.layers)))
+        self.norm = nn.LayerNorm(size.width)
+        for parameter in self.parameters():
+            if parameter.dim() > 1:
+                nn.init.normal_(parameter, std=0.02)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.blocks(self.tokens(tokens) + self.positions[: tokens.shape[1]])
+        return F.linear(self.norm(x), self.tokens.weight)
+
+
+def read_text(path: Path | None) -> bytes:
+    """The text's bytes. Unicode files with a byte-order mark become UTF-8; any other encoding is learnt as it is."""
+    if path is None:
+        from pydoc_data.topics import topics
+
+        return "\n".join(topics.values()).encode()
+    data = path.read_bytes()
+    marks = [(codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32"), (codecs.BOM_UTF8, "utf-8-sig")]
+    for mark, encoding in [*marks, (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16")]:
+        if data.startswith(mark):
+            data = data.decode(encoding, errors="replace").encode()
+            break
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
+def parameter_groups(model: nn.Module) -> list[dict]:
+    return [
+        {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.1},
+        {"params": [p for p in model.parameters() if p.dim() <= 1], "weight_decay": 0.0},
+    ]
+
+
+def apex_trainer(model: nn.Module, lr: float) -> tuple[torch.optim.Optimizer, Callable[[Tensor], None]]:
+    optimizer = FusedAdam(parameter_groups(model), lr=lr, betas=(0.9, 0.95), max_grad_norm=MAX_GRAD_NORM)
+
+    def learn(loss: Tensor) -> None:
+        loss.backward()
+        optimizer.step()
+
+    return optimizer, learn
+
+
+def baseline_trainer(model: nn.Module, lr: float) -> tuple[torch.optim.Optimizer, Callable[[Tensor], None]]:
+    fastest = {"fused": True} if torch.__version__ >= "2.4" else {}
+    optimizer = torch.optim.AdamW(parameter_groups(model), lr=lr, betas=(0.9, 0.95), **fastest)
+
+    def learn(loss: Tensor) -> None:
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
+        optimizer.step()
+
+    return optimizer, learn
+
+
+def train(args: argparse.Namespace, text: bytes, device: torch.device) -> tuple[list[float], float]:
+    """Each step's loss, and the seconds that a step takes."""
+    size, on_gpu = SIZES[args.size], device.type == "cuda"
+    torch.manual_seed(0)
+    model = GPT(size).to(device)
+    optimizer, learn = (baseline_trainer if args.baseline else apex_trainer)(model, size.lr)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1.0, (step + 1) / 10))
+    windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(device).unfold(0, size.context + 1, 1)
+    starts = torch.randint(len(windows), (args.steps, size.batch)).to(device)
+    use_bfloat16 = on_gpu and torch.cuda.get_device_capability() >= (8, 0)
+
+    def now() -> float:
+        if on_gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    losses, first_timed, started = [], min(WARM_UP_STEPS, args.steps - 1), 0.0
+    progress = trange(args.steps, unit="step")
+    for step in progress:
+        if step == first_timed:
+            started = now()
+        batch = windows[starts[step]].long()
+        with torch.autocast("cuda", dtype=torch.bfloat16) if use_bfloat16 else contextlib.nullcontext():
+            loss = F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+        learn(loss)
+        optimizer.zero_grad(set_to_none=True)
+        schedule.step()
+        losses.append(loss.detach())
+        if step % 20 == 0:  # reading the loss waits for the GPU
+            progress.set_postfix(loss=f"{loss.item():.2f}")
+    return torch.stack(losses).tolist(), (now() - started) / (args.steps - first_timed)
+
+
+def describe_backend(args: argparse.Namespace, device: torch.device) -> str:
+    import apogee  # only to report: the training itself knows nothing but apex
+
+    where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+    return f"backend: {'plain PyTorch' if args.baseline else apogee.backend(device)}, on {where}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, metavar="FILE", help="in any encoding; default: Python's own manual")
+    parser.add_argument("--steps", type=int, default=40, metavar="N")
+    parser.add_argument("--size", choices=SIZES, default="tiny")
+    parser.add_argument("--baseline", action="store_true", help="train with plain PyTorch instead")
+    args = parser.parse_args()
+    if args.steps < 1:
+        sys.exit(f"error: --steps must be at least 1, not {args.steps}")
+    try:
+        text = read_text(args.text)
+    except OSError as error:
+        sys.exit(f"error: cannot read {args.text}: {error.strerror}")
+    needed = SIZES[args.size].context + 1
+    if len(text) < needed:
+        found = f"has only {len(text)} bytes of text" if text else "is empty"
+        sys.exit(f"error: {args.text} {found}; --size {args.size} needs at least {needed} bytes")
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    print(f"{describe_backend(args, device)}; {args.size} model; {len(text):,} bytes of text", flush=True)
+    losses, seconds = train(args, text, device)
+    print(f"loss {losses[0]:.2f} -> {losses[-1]:.2f}, {seconds * 1e3:.1f} ms/step")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,5 @@
+import sys
+
+from apogee.cli import main
+
+sys.exit(main())

@@ -1,0 +1,79 @@
+"""Gradient clipping."""
+
+from __future__ import annotations
+
+import math
+from typing import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from apogee.ops.plan import Plan
+from apogee.ops.vector_norm import global_norm, home_device
+from apogee.portable import scale, vector_norm
+from apogee.runtime import versions
+from apogee.runtime.tensors import compute_dtype
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scale the gradients in place by `min(1, max_norm / (norm + 1e-6))`, and return their norm from before.
+
+    It takes the place of `torch.nn.utils.clip_grad_norm_`, whose `foreach` it accepts and ignores. The norm of
+    16-bit gradients is summed and returned in float32. Nothing waits for the GPU unless `error_if_nonfinite` is set
+    or some gradients are on the CPU.
+    """
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    all_grads = [parameter.grad for parameter in parameters]
+    grads = [grad for grad in all_grads if grad is not None]
+    if not grads:
+        return torch.tensor(0.0)
+    limit, order = max_norm if isinstance(max_norm, Tensor) else float(max_norm), float(norm_type)
+    if versions.is_compiling() and not error_if_nonfinite:
+        return _clip_traceably(grads, limit, order)
+    return _clip(all_grads, grads, limit, order, error_if_nonfinite)
+
+
+@versions.eager_only
+def _clip(
+    all_grads: Sequence[Tensor | None], grads: list[Tensor], max_norm: float, order: float, error_if_nonfinite: bool
+) -> Tensor:
+    def describe(column: int, row: int) -> str:
+        return f"parameters[{[i for i, grad in enumerate(all_grads) if grad is not None][row]}].grad"
+
+    plan = Plan([grads], describe, written=[0], sparse=[0], allow_complex=True)
+    device = home_device(plan)
+    if order == 2:
+        norm, factor, _ = global_norm(plan, device, max_norm)
+    else:
+        if order == math.inf:
+            norms = plan.run(vector_norm.row_totals, 1.0, maximum=True)
+        else:
+            norms = plan.run_portable(vector_norm.row_norms, order=order)
+        norm = torch.linalg.vector_norm(plan.join(norms, device, ordered=False), order)
+        factor = vector_norm.clipping_factor(norm, max_norm)
+    if error_if_nonfinite and not norm.isfinite():
+        raise RuntimeError(
+            f"The gradients' norm of order {order} is non-finite, so it cannot be clipped. "
+            "Pass error_if_nonfinite=False to apply it anyway."
+        )
+    plan.run(scale.scale, factor)
+    versions.mark_written(grads)
+    return versions.replicated_like(norm, grads[0])
+
+
+def _clip_traceably(grads: list[Tensor], max_norm: float, order: float) -> Tensor:
+    """The same in operators that torch.compile can fuse with their neighbours."""
+    with torch.no_grad():
+        dtype = compute_dtype([grad.dtype for grad in grads])
+        norms = [torch.linalg.vector_norm(grad.to(dtype), order).to(grads[0].device) for grad in grads]
+        norm = torch.linalg.vector_norm(torch.stack(norms), order)
+        factor = vector_norm.clipping_factor(norm, max_norm)
+        for grad in grads:
+            grad.mul_(factor.to(grad.device))
+    return norm

@@ -1,0 +1,80 @@
+"""Full-precision copies of the parameters, kept in step with the groups and with writes by others."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from apogee.ops.plan import Plan
+from apogee.optim._cohort import Group
+from apogee.portable import scale
+from apogee.runtime.tensors import compute_dtype, is_plain
+
+
+class MasterWeights:
+    """`groups` has one {'params': [...]} for each parameter group, with a master or None for each parameter."""
+
+    def __init__(self) -> None:
+        self.groups: list[Group] = []
+        self._owners: list[list[Tensor]] = []
+        self._stamps: list[Any] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_stamps": []}
+
+    def align(self, param_groups: Sequence[Group], wanted: Callable[[Tensor], bool], refresh: bool = True) -> None:
+        """Give each wanted parameter a master, and with `refresh` take over what others wrote to the parameters."""
+        if self._stamps and self._stamps == _stamps(param_groups):
+            return
+        known = {
+            id(owner): master
+            for owners, group in zip(self._owners, self.groups)
+            for owner, master in zip(owners, group["params"])
+        }
+        del self.groups[len(param_groups) :]
+        self.groups += [{"params": []} for _ in param_groups[len(self.groups) :]]
+        self._owners = [list(group["params"]) for group in param_groups]
+        for params, group in zip(self._owners, self.groups):
+            group["params"][:] = [_master_of(p, known.get(id(p))) if wanted(p) else None for p in params]
+        pairs = [
+            (param, master)
+            for params, group in zip(self._owners, self.groups)
+            for param, master in zip(params, group["params"])
+            if refresh and master is not None and master is known.get(id(param))
+        ]
+        if pairs:
+            Plan(list(zip(*pairs)), written=[1]).run(scale.refresh_masters)
+
+    def replace(self, param_groups: Sequence[Group], groups: list[Group]) -> None:
+        """Take a client's own lists of masters."""
+        self.groups, self._owners, self._stamps = groups, [list(group["params"]) for group in param_groups], []
+
+    def trust(self, param_groups: Sequence[Group]) -> None:
+        """The parameters are now what the masters round to."""
+        self._stamps = _stamps(param_groups)
+
+    def load(self, saved: Sequence[Sequence[Tensor | None]] | None) -> None:
+        """Take the saved masters, and the parameters themselves where there are none."""
+        for index, (params, group) in enumerate(zip(self._owners, self.groups)):
+            for position, (param, master) in enumerate(zip(params, group["params"])):
+                value = saved[index][position] if saved and index < len(saved) and position < len(saved[index]) else None
+                if master is not None:
+                    master.copy_((param if value is None else value).detach())
+        self._stamps = []  # the model may get its weights before or after
+
+
+def _master_of(param: Tensor, known: Tensor | None) -> Tensor:
+    if known is not None and known.numel() == param.numel() and known.device == param.device:
+        return known
+    return param.detach().to(compute_dtype([param.dtype]), copy=True)
+
+
+def _stamps(param_groups: Sequence[Group]) -> list[Any]:
+    """Changes with any write that autograd sees, and when a parameter or its memory is replaced."""
+    return [[(id(p), p._version, _address(p)) for p in group["params"]] for group in param_groups]
+
+
+def _address(param: Tensor) -> int:
+    return param.data_ptr() if type(param) is torch.nn.Parameter or is_plain(param) else 0

@@ -1,0 +1,123 @@
+"""FusedNovoGrad."""
+
+from __future__ import annotations
+
+from typing import Any, Hashable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from apogee.ops import amp_c_updates, novograd
+from apogee.ops.plan import index_tensor
+from apogee.optim._base import FusedOptimizer, Params, refuse_amsgrad
+from apogee.optim._cohort import Cohort, Group, Members, State
+from apogee.runtime.rules import GradControl, Scalar
+from apogee.runtime.tensors import compute_dtype
+
+
+class FusedNovoGrad(FusedOptimizer):
+    """NovoGrad: momentum on gradients that are divided by one running norm for each tensor.
+
+        n = sqrt(beta2 * n^2 + (1 - beta2) * |g|^2)
+        m = beta1 * m + (1 - beta1) * g
+        p = p - lr * ((m / (1 - beta1^t)) / (n / sqrt(1 - beta2^t) + eps) + weight_decay * p)
+
+    `group["exp_avg_sq"]` holds the norms: a vector for the 16-bit parameters and one for the others, each with an
+    entry for every parameter that has state, in the group's order.
+
+    Args:
+        reg_inside_moment: divide by the norm and add the decay before the momentum.
+        norm_type: 2, or 0 for a running mean of the largest magnitude.
+        init_zero: start the norms at zero instead of at the first gradient's.
+    """
+
+    _STATE_KEYS = ("exp_avg",)
+    _SETTINGS = ("moment_mode",)
+
+    moment_mode = 1
+    multi_tensor_novograd = staticmethod(amp_c_updates.multi_tensor_novograd)
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Scalar = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        reg_inside_moment: bool = False,
+        grad_averaging: bool = True,
+        norm_type: int = 2,
+        init_zero: bool = False,
+        set_grad_none: bool = True,
+    ) -> None:
+        refuse_amsgrad("FusedNovoGrad", amsgrad)
+        self.moment_mode, self.set_grad_none = int(not reg_inside_moment), set_grad_none
+        adam = dict(lr=lr, bias_correction=bias_correction, betas=betas, eps=eps, weight_decay=weight_decay)
+        super().__init__(params, dict(adam, grad_averaging=grad_averaging, norm_type=norm_type, init_zero=init_zero))
+
+    def _state_dtype(self, weight: Tensor) -> torch.dtype:
+        return weight.dtype
+
+    def _cohort_tags(self, index: int, members: Members, fresh: Mapping[Tensor, State]) -> Sequence[Hashable]:
+        """Each parameter's slot, and the positions of the parameters whose norms that slot's vector holds so far."""
+        group = self.param_groups[index]
+        if group["norm_type"] not in (0, 2):
+            raise RuntimeError(
+                f"FusedNovoGrad only support l2/inf norm now. param_groups[{index}]['norm_type'] is "
+                f"{group['norm_type']!r}; pass 2, or 0 for the largest magnitude."
+            )
+        tags = [_Slot(*pair) for pair in enumerate(_tracked(index, group, self.state, RuntimeError))]
+        return [tags[_slot_of(param)] for param in members.params]
+
+    def _update_cohort(self, cohort: Cohort, control: GradControl) -> None:
+        group, slot, positions = cohort.group, cohort.tag, list(cohort.members.positions)
+        device, maximum = group["params"][0].device, group["norm_type"] == 0
+        totals = novograd.measure(cohort.plan, device, maximum)
+        vectors = group.setdefault("exp_avg_sq", [torch.zeros(0, dtype=torch.float32, device=device) for _ in range(2)])
+        rule = self._moment_rule(group, bool(self.moment_mode), group["grad_averaging"])
+        if positions == slot.positions:
+            novograd.update(cohort.plan, rule, vectors[slot.number], totals, maximum)
+            return
+        # Some parameters are new or have no gradient: line the known norms up with first norms, and select.
+        first = torch.zeros_like(totals) if group["init_zero"] else totals if maximum else totals.sqrt()
+        known = vectors[slot.number]
+        pool = torch.cat([part.to(device, compute_dtype([first.dtype, known.dtype])) for part in (first, known)])
+        source = {position: row for row, position in enumerate(positions + slot.positions)}
+        used = index_tensor([source[position] for position in positions], device)
+        norms = pool[used]
+        novograd.update(cohort.plan, rule, norms, totals, maximum)
+        vectors[slot.number] = pool.index_copy_(0, used, norms)[index_tensor([source[p] for p in sorted(source)], device)]
+
+    def _adapt_loaded(self, groups: list[Group], states: dict[Any, State]) -> None:
+        for index, group in enumerate(groups):
+            _tracked(index, group, states, ValueError)
+            if "exp_avg_sq" in group and group["params"]:
+                group["exp_avg_sq"] = [vector.to(group["params"][0].device) for vector in group["exp_avg_sq"]]
+
+
+class _Slot:
+    def __init__(self, number: int, positions: list[int]) -> None:
+        self.number, self.positions = number, positions
+
+
+def _slot_of(param: Tensor) -> int:
+    return 0 if param.element_size() == 2 else 1
+
+
+def _tracked(index: int, group: Group, states: Mapping[Tensor, State], error: type[Exception]) -> list[list[int]]:
+    """For each of the two vectors, the positions of the parameters that it has entries for."""
+    positions: list[list[int]] = [[], []]
+    if "exp_avg_sq" not in group:
+        return positions
+    for position, param in enumerate(group["params"]):
+        if states.get(param, {}).get("exp_avg") is not None:
+            positions[_slot_of(param)].append(position)
+    sizes = [len(vector) for vector in group["exp_avg_sq"]]
+    if sizes != [len(slot) for slot in positions]:
+        raise error(
+            f"param_groups[{index}]['exp_avg_sq'] has {sizes} norms for 16-bit and wider parameters, "
+            f"but {[len(slot) for slot in positions]} such parameters have state."
+        )
+    return positions

@@ -1,0 +1,96 @@
+"""Compiles and launches every Triton kernel. Importing this module imports Triton."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, Callable, Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from apogee.runtime.versions import stream_handle
+
+_TRITON_TYPES = {
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.bool: "u8",
+}
+
+
+def triton_dtype(dtype: torch.dtype) -> Any:
+    """The arithmetic type that kernels take as their FLOAT constant."""
+    return tl.float64 if dtype is torch.float64 else tl.float32
+
+
+class Kernel:
+    """Decorates a kernel in place of `triton.jit`.
+
+    We state the signature ourselves instead of letting Triton infer it on each call. That halves the host time
+    of a launch, lets float arguments be float64, and keeps changing integers from causing recompiles.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.function = triton.jit(function)
+        parameters = inspect.signature(function).parameters
+        self._names = list(parameters)
+        self._is_constant = [parameter.annotation is tl.constexpr for parameter in parameters.values()]
+        self._compiled: dict[tuple[Any, ...], Any] = {}
+
+    def launch(self, programs: int, device: torch.device, *args: Any, warps: int, double: bool = False) -> None:
+        """Queue the kernel on the current stream of `device`. With `double`, Python floats arrive as float64."""
+        if programs == 0:
+            return
+        if device.type == "cpu":
+            self.function[(programs,)](*args)
+        elif device.index == torch.cuda.current_device():
+            self._launch_here(programs, device, args, warps, double)
+        else:
+            with torch.cuda.device(device):
+                self._launch_here(programs, device, args, warps, double)
+
+    def compile(self, args: Sequence[Any], warps: int, double: bool, target: Any = None) -> Any:
+        """Build the variant that serves `args`, for `target` or else for the current GPU."""
+        signature, constants, hints = {}, {}, {}
+        for position, (name, is_constant, arg) in enumerate(zip(self._names, self._is_constant, args)):
+            if is_constant or arg is None:
+                signature[name], constants[name] = "constexpr", arg
+            elif isinstance(arg, Tensor):
+                signature[name] = "*" + _TRITON_TYPES[arg.dtype]
+                if arg.data_ptr() % 16 == 0:
+                    hints[(position,)] = [["tt.divisibility", 16]]
+            elif isinstance(arg, float):
+                signature[name] = "fp64" if double else "fp32"
+            else:
+                signature[name] = "i32" if -(2**31) <= arg < 2**31 else "i64"
+        source = triton.compiler.ASTSource(self.function, signature, constants, hints)
+        return triton.compile(source, target=target, options={"num_warps": warps, "enable_fp_fusion": True})
+
+    def _launch_here(self, programs: int, device: torch.device, args: Sequence[Any], warps: int, double: bool) -> None:
+        # A compiled kernel checks nothing, so the key holds all that `compile` looks at.
+        traits: list[Any] = [device.index, warps, double]
+        values = []
+        for is_constant, arg in zip(self._is_constant, args):
+            if is_constant or arg is None:
+                traits.append(arg)
+            elif isinstance(arg, float):
+                traits.append(float)
+            elif isinstance(arg, int):
+                traits.append(-(2**31) <= arg < 2**31)
+            else:
+                dtype, arg = arg.dtype, arg.data_ptr()
+                traits.append((dtype, arg % 16 == 0))
+            values.append(arg)
+        key = tuple(traits)
+        compiled = self._compiled.get(key)
+        if compiled is None:
+            compiled = self._compiled[key] = self.compile(args, warps, double)
+        compiled[(programs, 1, 1)](*values, stream=stream_handle(device))

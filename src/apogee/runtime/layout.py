@@ -1,0 +1,137 @@
+"""Sorts the rows of parallel tensor lists by what can process them, and remembers the result.
+
+Row i is the i-th tensor of every list; a column is one list.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from apogee.runtime import backend, tensors, versions
+from apogee.runtime.cache import BoundedCache
+
+Describe = Callable[[int, int], str]  # (column, row) -> the tensor's name in an error message
+
+
+class Path(enum.Enum):
+    KERNEL = "one launch for all rows"
+    FOREACH = "torch's multi-tensor operators"
+    SINGLE = "ordinary operators, row by row"
+
+
+class Section:
+    """The rows that share a device, dtypes and a path."""
+
+    def __init__(self, path: Path, device: torch.device, dtypes: tuple[torch.dtype, ...]) -> None:
+        self.path, self.device, self.dtypes = path, device, dtypes
+        self.compute_dtype = tensors.compute_dtype(dtypes)
+        self.rows: list[int] = []
+        self.sizes: list[int] = []
+        self.schedules: dict[tuple[int, int], tuple[int, int, bytes]] = {}  # kept here for TensorTable
+
+
+class Layout:
+    """All that is known about some lists from their tensors' metadata. It holds no tensor."""
+
+    def __init__(self, lists: Sequence[Sequence[Tensor]], describe: Describe) -> None:
+        # (column, row) of the tensors that only some ops can take
+        self.sparse: list[tuple[int, int]] = []
+        self.expanded: list[tuple[int, int]] = []
+        self.not_float: list[tuple[int, int]] = []
+        self.all_plain = True
+        self.null_addresses = 0
+        self._describe = describe
+        self._kernels_on: dict[torch.device, bool] = {}
+        sections: dict[tuple[Path, torch.device, tuple[torch.dtype, ...]], Section] = {}
+        for index, row in enumerate(zip(*lists)):
+            self._check(index, row)
+            key = (self._choose_path(index, row), row[0].device, tuple(tensor.dtype for tensor in row))
+            if key not in sections:
+                sections[key] = Section(*key)
+            sections[key].rows.append(index)
+            sections[key].sizes.append(row[0].numel())
+        self.sections = list(sections.values())
+        del self._describe  # it may refer to an optimizer, which a cached layout must not keep alive
+
+    def _check(self, index: int, row: Sequence[Tensor]) -> None:
+        describe, first = self._describe, row[0]
+        for column, tensor in enumerate(row):
+            if not isinstance(tensor, Tensor):
+                raise TypeError(f"{describe(column, index)} must be a tensor, not {type(tensor).__name__}.")
+            if tensor.numel() != first.numel():
+                raise RuntimeError(
+                    f"Size mismatch: {describe(column, index)} has shape {tuple(tensor.shape)}, "
+                    f"but {describe(0, index)} has shape {tuple(first.shape)}."
+                )
+            if tensor.device != first.device:
+                raise RuntimeError(
+                    f"{describe(column, index)} ({tensor.device}) is not on the same device "
+                    f"as {describe(0, index)} ({first.device})."
+                )
+            if tensor.dtype not in tensors.FLOATS:
+                self.not_float.append((column, index))
+            if tensor.layout is not torch.strided:
+                self.sparse.append((column, index))
+
+    def _choose_path(self, index: int, row: Sequence[Tensor]) -> Path:
+        first = row[0]
+        plain = [tensors.is_plain(tensor) for tensor in row]
+        uneven = [column for column, tensor in enumerate(row) if plain[column] and not tensors.is_dense(tensor)]
+        self.expanded += [(column, index) for column in uneven if tensors.is_expanded(row[column])]
+        if not all(plain):
+            self.all_plain = False
+            return self._single(plain.index(False), index, "is not an ordinary dense tensor")
+        self.null_addresses += sum(tensor.data_ptr() == 0 for tensor in row)
+        if uneven:
+            return self._single(uneven[0], index, "has gaps or overlaps in memory")
+        if self.not_float and self.not_float[-1][1] == index:
+            return self._single(self.not_float[-1][0], index, "has no real floating dtype")
+        alike = all(tensor.shape == first.shape and tensor.stride() == first.stride() for tensor in row[1:])
+        if not alike:
+            by_shape = {tensor.shape: tensor for tensor in row}
+            for column, tensor in enumerate(row):
+                if not tensors.same_order(tensor, by_shape[tensor.shape]):
+                    return self._single(column, index, "lies in memory in another order than its partners")
+        if first.device not in self._kernels_on:
+            self._kernels_on[first.device] = backend.uses_kernels(first.device)
+        if self._kernels_on[first.device]:
+            return Path.KERNEL
+        return Path.FOREACH if alike else Path.SINGLE
+
+    def _single(self, column: int, index: int, reason: str) -> Path:
+        backend.fall_back(f"{self._describe(column, index)} {reason}")
+        return Path.SINGLE
+
+
+_LOOKALIKES = 8  # layouts kept for lists that agree in length and in their first and last tensors
+_layouts: BoundedCache[list[tuple[Callable[..., bool], Layout]]] = BoundedCache(budget=2**18)  # in tensors
+
+
+def find_layout(
+    lists: Sequence[Sequence[Tensor]], flat: Sequence[Tensor], describe: Describe
+) -> tuple[Layout, list[int]]:
+    """The layout of equally long `lists`, and the addresses of `flat`, their concatenation.
+
+    Any tensor may have been replaced, reshaped or moved since the last call, so both are checked every time.
+    A tensor that has no address counts as 0.
+    """
+    key, known = None, []
+    if flat and isinstance(flat[0], Tensor) and isinstance(flat[-1], Tensor):
+        key = (backend.requested(), len(lists), len(flat), flat[0].numel(), flat[-1].numel(), flat[0].dtype)
+        known = _layouts.get(key) or []
+    for matches, layout in known:
+        if matches(*flat):
+            addresses = list(map(Tensor.data_ptr, flat))
+            if addresses.count(0) == layout.null_addresses:  # else a storage was freed
+                return layout, addresses
+    layout = Layout(lists, describe)
+    if not layout.all_plain:
+        return layout, [tensor.data_ptr() if tensors.is_plain(tensor) else 0 for tensor in flat]
+    if key is not None:
+        known = [(versions.metadata_guard(flat), layout), *known[: _LOOKALIKES - 1]]
+        _layouts.put(key, known, cost=len(known) * max(len(flat), 32))
+    return layout, list(map(Tensor.data_ptr, flat))

@@ -1,0 +1,119 @@
+"""Differences between torch versions, and the private torch functions that we lean on."""
+
+from __future__ import annotations
+
+import re
+import sys
+from typing import Any, Callable, Sequence, TypeVar
+
+import torch
+from torch import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def major_minor(version: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+
+
+TORCH = major_minor(torch.__version__)
+
+
+def is_compiling() -> bool:
+    if TORCH >= (2, 3):
+        return torch.compiler.is_compiling()
+    dynamo = sys.modules.get("torch._dynamo")
+    return dynamo is not None and TORCH >= (2, 0) and dynamo.is_compiling()
+
+
+def eager_only(function: Function) -> Function:
+    """Have torch.compile call `function` instead of tracing it. Unlike the public decorator, this imports nothing."""
+    return torch._disable_dynamo(function) if TORCH >= (2, 1) else function  # type: ignore[return-value]
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work for `device` is being recorded into a CUDA graph. Torch cannot tell before 1.12."""
+    if device.type != "cuda" or TORCH < (1, 12):
+        return False
+    if device.index == torch.cuda.current_device():
+        return torch.cuda.is_current_stream_capturing()
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def stream_handle(device: torch.device) -> int:
+    """The current stream of `device`, without the cost of building a `torch.cuda.Stream`."""
+    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+
+
+def mark_written(tensors: Sequence[Tensor]) -> None:
+    """Tell autograd about writes that it did not see. Older torch runs no kernel of ours, so sees them all."""
+    if TORCH >= (2, 5):
+        torch.autograd.graph.increment_version(tensors)
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """False inside torch.func's transforms, whose tensors have no address to ask for."""
+    return TORCH < (2, 0) or torch._C._has_storage(tensor)
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Whether `tensor` is one of autograd's immutable zeros, which have no memory."""
+    return TORCH >= (1, 11) and tensor._is_zerotensor()
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    return type(tensor).__name__ == "DTensor" and hasattr(tensor, "device_mesh")
+
+
+def replicated_like(value: Tensor, model: Tensor) -> Tensor:
+    """`value`, which every rank holds, as a DTensor on the mesh of `model` if that is one."""
+    if not is_dtensor(model):
+        return value
+    return type(model).from_local(value, model.device_mesh, run_check=False)  # type: ignore[attr-defined]
+
+
+def overrides_operators(kind: type) -> bool:
+    """Whether a Tensor subclass could give torch's operators another meaning."""
+    inherited = (Tensor, torch.nn.Parameter, torch._C._TensorBase)
+    return any(
+        hook in vars(base) and vars(base)[hook] is not torch._C._disabled_torch_function_impl
+        for base in kind.__mro__
+        if base not in inherited
+        for hook in ("__torch_function__", "__torch_dispatch__")
+    )
+
+
+def metadata_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A check that its arguments have the classes, dtypes, devices, shapes and strides that `tensors` have now."""
+    if TORCH >= (2, 4):
+        # Dynamo's guard does the comparison in one C++ call, several times as fast as reading the attributes.
+        return torch._C._dynamo.guards.TensorGuards(  # type: ignore[attr-defined]
+            *tensors,
+            dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
+            dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
+        ).check
+    expected = _metadata(tensors)
+    return lambda *others: _metadata(others) == expected
+
+
+def _metadata(tensors: Sequence[Tensor]) -> list[Any]:
+    return [
+        isinstance(t, Tensor)
+        and t.layout is torch.strided
+        and has_storage(t)
+        and (type(t), t.dtype, t.device, t.shape, t.stride())
+        for t in tensors
+    ]
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """The dtype that autocast gives on this device type, or None while it is off."""
+    if TORCH >= (2, 4):
+        enabled = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+        return torch.get_autocast_dtype(device_type) if enabled else None
+    if device_type == "cuda" and torch.is_autocast_enabled():
+        return torch.get_autocast_gpu_dtype()
+    if device_type == "cpu" and torch.is_autocast_cpu_enabled():
+        return torch.get_autocast_cpu_dtype()
+    return None

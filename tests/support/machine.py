@@ -1,0 +1,36 @@
+"""What this machine and this torch can do."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from apogee.runtime.versions import TORCH
+
+ROOT = Path(__file__).resolve().parents[2]
+HAS_GPU = torch.cuda.is_available()
+HAS_TRITON = TORCH >= (2, 7) and importlib.util.find_spec("triton") is not None
+HAS_KERNELS = HAS_TRITON and (not HAS_GPU or torch.cuda.get_device_capability() >= (8, 0))
+
+
+def needs_torch(*version):
+    return pytest.mark.skipif(version > TORCH, reason=f"needs torch {'.'.join(map(str, version))}")
+
+
+def run_python(*args, **variables):
+    """Run Python in a process of its own, free of the settings that the tests made."""
+    environment = {k: v for k, v in os.environ.items() if k not in ("TRITON_INTERPRET", "APOGEE_BACKEND")}
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(command, env={**environment, **variables}, capture_output=True, encoding="utf-8", timeout=1200)
+
+
+def grad_scaler(device, **options):
+    if TORCH >= (2, 3):
+        return torch.amp.GradScaler(device.type, **options)
+    if device.type != "cuda":
+        pytest.skip("GradScaler serves CPUs from torch 2.3")
+    return torch.cuda.amp.GradScaler(**options)

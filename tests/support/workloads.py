@@ -1,0 +1,28 @@
+"""Calls that between them launch every kernel. Results are not looked at: the callers study the kernels."""
+
+import torch
+
+import amp_C
+from apex.contrib.clip_grad import clip_grad_norm_
+from apex.optimizers import FusedAdam
+from support.amp_c_cases import CASES, make_flag, make_lists
+from support.compare import BF16, F16, F32, F64
+
+SHAPES = [(8192 + 3,), (0,), (5,)]
+
+
+def launch_multi_tensor(device):
+    for name, case in CASES.items():
+        variants = [F32, F64, [BF16, F16, F16, F32, BF16]] if name in ("adamw", "lamb", "sgd", "scale") else [F32]
+        for dtypes in variants:
+            case.call(make_flag(device), make_lists(case, SHAPES, dtypes, device))
+    one = torch.ones(1, device=device)
+    amp_C.update_scale_hysteresis(one, make_flag(device), make_flag(device), one * 0, 2.0, 0.5, 3, 2)
+    param = torch.ones(SHAPES[0], dtype=BF16, device=device)
+    param.grad = param.clone()
+    clip_grad_norm_(param, 1.0)
+    FusedAdam([param], master_weights=True, max_grad_norm=1.0).step()
+
+
+def launch_everything(device):
+    launch_multi_tensor(device)
