@@ -12,7 +12,7 @@ from torch import Tensor
 from apogee.portable.rows import is_on_host
 from apogee.runtime import backend
 from apogee.runtime.rules import Scalar
-from apogee.runtime.tensors import is_plain
+from apogee.runtime.tensors import is_plain, widest
 from apogee.runtime.versions import Function
 
 
@@ -46,4 +46,5 @@ def scalar_for(value: Any, device: torch.device, kernel: bool) -> Scalar:
     value = value if is_on_host(value) else to_device(value, device)
     if is_on_host(value):
         return float(value.detach())
-    return value.detach().reshape(())
+    value = value.detach().reshape(())
+    return value if kernel else widest(value)  # as precise as the Python float that it stands for

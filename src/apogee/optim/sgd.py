@@ -11,7 +11,7 @@ from torch.optim.optimizer import required  # type: ignore[attr-defined]
 from apogee.ops import amp_c_updates
 from apogee.ops.dispatch import to_device
 from apogee.optim._base import Closure, FusedOptimizer, Params, clipping_limit
-from apogee.optim._cohort import Cohort, Group, Members, State
+from apogee.optim._cohort import Cohort, Members, State
 from apogee.portable import sgd
 from apogee.runtime.rules import GradControl, Scalar, SgdRule
 
@@ -121,11 +121,15 @@ class FusedSGD(FusedOptimizer):
         if on_device:
             first_run.mul_(0 if control.skip is None else to_device(control.skip, first_run.device).reshape(()) != 0)
 
-    def _adapt_loaded(self, groups: list[Group], states: dict[Any, State]) -> None:
-        for group in groups:
-            for param in group["params"]:
-                if states.get(param, {}).pop(_FIRST_RUN, False):
-                    del states[param]["momentum_buffer"]
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        # A buffer that no step has used yet is saved as absent, so the format needs no flag.
+        saved["state"] = {
+            key: {name: value for name, value in state.items() if name != _FIRST_RUN}
+            for key, state in saved["state"].items()
+            if not state.get(_FIRST_RUN, False)
+        }
+        return saved
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

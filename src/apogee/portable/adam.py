@@ -43,7 +43,7 @@ def _update(grad: Batch, operands: list[Batch], rule: MomentRule) -> None:
 
 def _aten_serves(rule: MomentRule, control: GradControl, grad: Tensor) -> bool:
     numbers = all(isinstance(x, float) for x in (rule.beta1, rule.beta2, rule.eps, rule.weight_decay))
-    lr_fits = isinstance(rule.lr, float) or (rule.lr.is_cuda and rule.lr.dtype is torch.float32)
+    lr_fits = isinstance(rule.lr, float) or (rule.lr.is_cuda and grad.dtype is torch.float32)
     skip_fits = control.skip is None or is_plain(control.skip)
     return TORCH >= (2, 4) and rule.bias_correction and numbers and lr_fits and skip_fits and is_plain(grad)
 
@@ -52,8 +52,9 @@ def _update_with_aten(grad: Batch, operands: list[Batch], rule: MomentRule, skip
     """Torch's own fused Adam: one pass over the memory instead of eight."""
     params, exp_avgs, exp_avg_sqs = (batch.tensors for batch in operands)
     step = torch.zeros((), dtype=torch.float32, device=params[0].device).add_(rule.step)
+    lr = rule.lr.float() if isinstance(rule.lr, Tensor) else rule.lr
     (torch._fused_adamw_ if rule.decoupled else torch._fused_adam_)(  # type: ignore[call-overload]
         params, grad.tensors, exp_avgs, exp_avg_sqs, [], [step] * len(params),
-        lr=rule.lr, beta1=rule.beta1, beta2=rule.beta2, weight_decay=rule.weight_decay, eps=rule.eps,
+        lr=lr, beta1=rule.beta1, beta2=rule.beta2, weight_decay=rule.weight_decay, eps=rule.eps,
         amsgrad=False, maximize=False, found_inf=None if skip is None else skip.float(),
     )  # fmt: skip

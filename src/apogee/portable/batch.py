@@ -14,6 +14,8 @@ from apogee.runtime.versions import TORCH, is_dtensor
 
 Operand = Union[Scalar, "Batch"]
 
+# Elements in a batch. On a GPU this bounds the temporaries; on a CPU it keeps them in the cache.
+CPU_BATCH, GPU_BATCH = 2**17, 2**24
 _NORM_RUN = 2048  # torch's CPU norm adds in a running sum, which is only accurate over a short run
 
 
@@ -27,7 +29,7 @@ class Batch:
         """Apply the Tensor method `name` to every tensor."""
         takes_tensors = name.startswith("mul") and TORCH >= (2, 2)
         if self.foreach and all(not isinstance(x, Tensor) or (takes_tensors and is_plain(x)) for x in operands):
-            lists = [x.tensors if isinstance(x, Batch) else x for x in operands]
+            lists = [self._foreach_operand(x) for x in operands]
             results = getattr(torch, "_foreach_" + name)(self.tensors, *lists, **options)
         else:
             results = [
@@ -35,6 +37,11 @@ class Batch:
                 for i, tensor in enumerate(self.tensors)
             ]
         return self if name.endswith("_") else Batch(list(results), self.foreach)
+
+    def _foreach_operand(self, operand: Operand) -> Any:
+        if isinstance(operand, Tensor):  # with another dtype, torch would launch once for each tensor
+            return operand.to(self.tensors[0].dtype)
+        return operand.tensors if isinstance(operand, Batch) else operand
 
     def __mul__(self, other: Operand) -> Batch:
         return self.map("mul", other)
@@ -48,7 +55,11 @@ class Batch:
 
     def plus(self, other: Batch, alpha: Operand) -> Batch:
         """self + alpha * other, which is this very batch if alpha is 0."""
-        return self if factor_is(alpha, 0) else (other * alpha).add_(self)
+        if factor_is(alpha, 0):
+            return self
+        if isinstance(alpha, float) and self.foreach:
+            return self.map("add", other, alpha=alpha)
+        return (other * alpha).add_(self)  # in this order, self may be sparse
 
     def mul_(self, factor: Operand) -> Batch:
         return self if factor_is(factor, 1) else self.map("mul_", factor)
@@ -73,8 +84,11 @@ class Batch:
 
     def norms(self, order: float) -> Tensor:
         """A vector with the norm of each tensor."""
-        if self.foreach and self.tensors[0].is_cuda and TORCH >= (2, 1) and all(t.numel() for t in self.tensors):
+        first = self.tensors[0]
+        if self.foreach and first.is_cuda and TORCH >= (2, 1) and all(t.numel() for t in self.tensors):
             return torch.stack(torch._foreach_norm(self.tensors, order))
+        if self.foreach and not first.is_cuda and order == 2 and first.numel() <= CPU_BATCH:
+            return torch.stack([squares.sum() for squares in (self * self).tensors]).sqrt_()
         return torch.stack([norm(tensor, order) for tensor in self.tensors])
 
     def any_not_finite(self) -> Tensor:

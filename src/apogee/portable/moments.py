@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-from torch import Tensor
-
 from apogee.portable.batch import Batch, Operand
 from apogee.runtime.rules import MomentRule, Scalar
-from apogee.runtime.tensors import widest
 
 
 def bias_correction(beta: Scalar, rule: MomentRule) -> Scalar:
     """1 - beta^step."""
-    if not rule.bias_correction:
-        return 1.0
-    if not isinstance(rule.step, Tensor):
-        return 1 - beta**rule.step
-    return 1 - beta ** widest(rule.step)
+    return 1 - beta**rule.step if rule.bias_correction else 1.0
 
 
 def advance_moments(

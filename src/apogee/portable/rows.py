@@ -7,14 +7,11 @@ from typing import Any, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from apogee.portable.batch import Batch
+from apogee.portable.batch import CPU_BATCH, GPU_BATCH, Batch
 from apogee.runtime.layout import Path, Section
 from apogee.runtime.rules import PerTensor
 from apogee.runtime.tensors import is_plain, memory_order
 from apogee.runtime.versions import TORCH, is_zero_tensor
-
-# Elements in a batch. On a GPU this bounds the temporaries; on a CPU it keeps them in the cache.
-_BATCH_ELEMENTS = {"cpu": 2**17, "cuda": 2**24}
 
 
 class Column:
@@ -103,7 +100,8 @@ class Rows:
         return chosen
 
     def _bounds(self) -> Iterator[tuple[int, int]]:
-        limit = _BATCH_ELEMENTS[self._section.device.type] if self._section.path is Path.FOREACH else -1
+        limit = CPU_BATCH if self._section.device.type == "cpu" else GPU_BATCH
+        limit = limit if self._section.path is Path.FOREACH else -1
         start = filled = 0
         for position, size in enumerate(self._section.sizes):
             if position > start and filled + size > limit:

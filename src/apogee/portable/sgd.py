@@ -7,7 +7,7 @@ from torch import Tensor
 
 from apogee.portable.batch import Batch
 from apogee.portable.rows import Rows
-from apogee.runtime.rules import GradControl, SgdRule
+from apogee.runtime.rules import GradControl, Scalar, SgdRule
 from apogee.runtime.tensors import widest
 
 
@@ -33,7 +33,9 @@ def update(rows: Rows, rule: SgdRule, control: GradControl) -> None:
 
 def _advance(buffer: Batch, change: Batch, rule: SgdRule) -> Batch:
     if isinstance(rule.first_run, Tensor):  # the buffers hold zeros while it is set
-        return buffer.mul_(rule.momentum).add_(change, 1 - rule.dampening * widest(rule.first_run == 0))
-    if rule.first_run:
+        weight: Scalar = 1 - rule.dampening * widest(rule.first_run == 0)
+    elif rule.first_run:
         return buffer.map("zero_").add_(change)
-    return buffer.mul_(rule.momentum).add_(change, 1 - rule.dampening)
+    else:
+        weight = 1 - rule.dampening
+    return buffer.mul_(rule.momentum).add_(change.scaled(weight))
