@@ -57,7 +57,9 @@ def test_no_scaled_step_waits_for_the_gpu(any_gpu_backend, name):
     assert not torch.equal(params[2], before)
 
 
-@pytest.mark.parametrize("name", ["adam_capturable", "adam_masters", "adam_one_pass", "sgd_one_pass", "mixed_lamb", "adagrad"])
+@pytest.mark.parametrize(
+    "name", ["adam_capturable", "adam_masters", "adam_one_pass", "sgd_one_pass", "mixed_lamb", "adagrad"]
+)
 def test_a_replayed_graph_equals_eager_steps(any_gpu_backend, name):
     def run(graphed):
         params = make_params(any_gpu_backend, BF16, [(5000,), (33, 3), (7,)])
@@ -108,7 +110,9 @@ def test_a_function_whose_first_call_is_captured(gpu):
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-@pytest.mark.parametrize("options, warm_ups, message", [({}, 1, "counts steps on the host"), ({"capturable": True}, 0, "one step before")])
+@pytest.mark.parametrize(
+    "options, warm_ups, message", [({}, 1, "counts steps on the host"), ({"capturable": True}, 0, "one step before")]
+)
 def test_a_capture_that_would_replay_wrongly_is_refused(gpu, options, warm_ups, message):
     params = make_params(gpu)
     optimizer = FusedAdam(params, **options)
@@ -181,4 +185,6 @@ def test_compute_sanitizer_finds_nothing(gpu, monkeypatch):
     program = "import torch; from support.workloads import launch_everything as run; run(torch.device('cuda', 0))"
     command = ["compute-sanitizer", "--error-exitcode=9", sys.executable, "-c", program]
     result = subprocess.run(command, cwd=ROOT / "tests", capture_output=True, text=True)
-    assert result.returncode == 0 and "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout[-3000:] + result.stderr[-3000:]
+    assert result.returncode == 0 and "ERROR SUMMARY: 0 errors" in result.stdout, (
+        result.stdout[-3000:] + result.stderr[-3000:]
+    )

@@ -51,6 +51,8 @@ if __name__ == "__main__":
     backend.uses_kernels = lambda device: True
     Kernel.launch = compile_instead
     launch_everything(torch.device("cpu"))
-    modules = [importlib.import_module(m.name) for m in pkgutil.walk_packages(apogee.kernels.__path__, "apogee.kernels.")]
+    modules = [
+        importlib.import_module(m.name) for m in pkgutil.walk_packages(apogee.kernels.__path__, "apogee.kernels.")
+    ]
     defined = {name for module in modules for name, value in vars(module).items() if isinstance(value, Kernel)}
     print(json.dumps({"defined": sorted(defined), "variants": list(variants.values())}))

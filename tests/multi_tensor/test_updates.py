@@ -58,7 +58,11 @@ def test_any_shapes_strides_offsets_and_lengths(device, mixed_paths, name, data)
     torch.manual_seed(data.draw(st.integers(0, 99)))
     lists, memories = [[] for _ in case.lists], []
     for shape in data.draw(st.lists(shapes, max_size=5)):
-        dtype, shared, alike = data.draw(st.sampled_from(FLOATS)), data.draw(placements(shape)), data.draw(st.booleans())
+        dtype, shared, alike = (
+            data.draw(st.sampled_from(FLOATS)),
+            data.draw(placements(shape)),
+            data.draw(st.booleans()),
+        )
         for tensors, kind in zip(lists, case.lists):
             tensor, memory = (shared if alike else data.draw(placements(shape)))(draw(kind, shape), dtype, device)
             tensors.append(tensor)

@@ -96,7 +96,10 @@ def test_capturable_and_plain_checkpoints_are_interchangeable(device):
     train(capturable, params, [2])
     plain.load_state_dict(capturable.state_dict())
     assert capturable.param_groups[0]["lr"] is held and held.item() == 0.5
-    assert [(type(plain.param_groups[0][key]), plain.param_groups[0][key]) for key in ("lr", "step")] == [(float, 0.5), (int, 3)]
+    assert [(type(plain.param_groups[0][key]), plain.param_groups[0][key]) for key in ("lr", "step")] == [
+        (float, 0.5),
+        (int, 3),
+    ]
 
 
 @pytest.mark.parametrize("saved_dtype, value", [(F32, 2.0**-30), (F16, 0.5)])

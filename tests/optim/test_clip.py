@@ -97,7 +97,9 @@ def uncoalesced(x):
 @pytest.mark.parametrize(
     "disguise, reveal",
     [
-        pytest.param(Wrapper, lambda x: x.inner if isinstance(x, Wrapper) else x, id="wrapper", marks=needs_torch(1, 13)),
+        pytest.param(
+            Wrapper, lambda x: x.inner if isinstance(x, Wrapper) else x, id="wrapper", marks=needs_torch(1, 13)
+        ),
         pytest.param(lambda x: x.as_subclass(Tagged), lambda x: x.as_subclass(torch.Tensor), id="subclass"),
         pytest.param(lambda x: x.t().contiguous().t(), None, id="transposed"),
         pytest.param(lambda x: x.repeat_interleave(2, 1)[:, ::2], None, id="strided"),

@@ -87,7 +87,14 @@ def test_zero_grad(name):
 def test_hooks_fire_once(name):
     params, calls = make_params("cpu"), []
     optimizer = RECIPES[name].build(params)
-    events = ["step_pre", "step_post", "state_dict_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post"]
+    events = [
+        "step_pre",
+        "step_post",
+        "state_dict_pre",
+        "state_dict_post",
+        "load_state_dict_pre",
+        "load_state_dict_post",
+    ]
     for event in events:
         getattr(optimizer, f"register_{event}_hook")(lambda *args, event=event: calls.append(event))
     train(optimizer, params, [0])
@@ -124,7 +131,17 @@ def test_a_subclass_may_call_amp_c_itself(device):
             (param,) = self.param_groups[0]["params"]
             lists = [[param.grad], [param], [torch.zeros_like(param)], [torch.zeros_like(param)]]
             apex.multi_tensor_apply.multi_tensor_applier(
-                self.multi_tensor_adam, self._dummy_overflow_buf, lists, 0.5, 0.9, 0.99, 0.0, 1, self.adam_w_mode, 1, 0.0
+                self.multi_tensor_adam,
+                self._dummy_overflow_buf,
+                lists,
+                0.5,
+                0.9,
+                0.99,
+                0.0,
+                1,
+                self.adam_w_mode,
+                1,
+                0.0,
             )
 
     params = make_params(device, F32, [(5,)])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from apex.optimizers import FusedAdam, FusedLAMB, FusedMixedPrecisionLamb, FusedNovoGrad, FusedSGD
-from support.compare import BF16, F16, F32, F64, FLOATS, assert_rounded, assert_same, exact, name_of, snapshot
+from support.compare import BF16, F16, F32, F64, FLOATS, assert_rounded, assert_same, name_of, snapshot
 from support.optimizers import RECIPES, Model, make_params, set_grads, train
 
 every_recipe = pytest.mark.parametrize("name", RECIPES)
@@ -46,7 +46,9 @@ def test_mixed_dtypes_and_layouts_in_one_group(device, mixed_paths, name):
 @every_recipe
 def test_late_groups_late_parameters_and_empty_groups(device, name):
     first, second, third = make_params(device, F32, [(3,)] * 3)
-    optimizer = type(RECIPES[name].build([first, second]))([{"params": []}, {"params": [first]}], 0.1, **RECIPES[name].options)
+    optimizer = type(RECIPES[name].build([first, second]))(
+        [{"params": []}, {"params": [first]}], 0.1, **RECIPES[name].options
+    )
     train(optimizer, [first], [0])
     optimizer.add_param_group({"params": [second]})
     optimizer.param_groups[1]["params"].append(third)

@@ -36,7 +36,7 @@ def _adam(mode, bias_correction):
 
 
 def _capturable_args(t, n):
-    return t(0.125), *BETAS, 1e-3, t([3], torch.int32), 1, 1, 0.1, t([0.25])
+    return (t(0.125), *BETAS, 1e-3, t([3], torch.int32), 1, 1, 0.1, t([0.25]))
 
 
 def _master_formula(i, g, p, m, v, master):
@@ -85,7 +85,7 @@ def _lamb(mode=1, decay=0.1, averaging=1, max_norm=2.0, nvlamb=False):
 def _lamb_mp(lists):
     def args(t, n):
         step = t([3], torch.int32)
-        return t(0.125), *BETAS, 1e-3, step, 1, 0.1, 1, 1, t([8.0]), t([4.0]), False, t([0.0]), t([0.5])
+        return (t(0.125), *BETAS, 1e-3, step, 1, 0.1, 1, 1, t([8.0]), t([4.0]), False, t([0.0]), t([0.5]))
 
     def formula(i, g, p, m, v, *copy):
         p, m, v = formulas.lamb(g / 4, p, m, v, 0.125, decoupled=True, **MOMENTS)

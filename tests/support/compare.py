@@ -14,7 +14,7 @@ def exact(tensor):
 
 
 def assert_rounded(got, want, arithmetic=None, operations=16):
-    """`got` is `want` but for one rounding to its dtype, and `operations` roundings of terms as large as the largest."""
+    """`got` is `want` but for one rounding to its dtype, and `operations` roundings of its largest term."""
     assert got.shape == want.shape
     if want.numel() == 0:
         return

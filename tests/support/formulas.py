@@ -60,7 +60,8 @@ def novograd(g, p, m, n, lr, betas, eps, step, decay, decoupled, maximum, bias_c
 
 
 def total_norm(tensors, order=2):
-    return torch.linalg.vector_norm(torch.cat([x.reshape(-1) for x in tensors]), order)
+    sizes = torch.cat([x.reshape(-1) for x in tensors]).abs()
+    return sizes.max() if order == float("inf") else sizes.pow(order).sum() ** (1 / order)  # sum adds in a tree
 
 
 def clipped(grads, max_norm, order=2):

@@ -25,7 +25,9 @@ def run_python(*args, **variables):
     """Run Python in a process of its own, free of the settings that the tests made."""
     environment = {k: v for k, v in os.environ.items() if k not in ("TRITON_INTERPRET", "APOGEE_BACKEND")}
     command = [sys.executable, *map(str, args)]
-    return subprocess.run(command, env={**environment, **variables}, capture_output=True, encoding="utf-8", timeout=1200)
+    return subprocess.run(
+        command, env={**environment, **variables}, capture_output=True, encoding="utf-8", timeout=1200
+    )
 
 
 def grad_scaler(device, **options):

@@ -8,7 +8,7 @@ from apogee.runtime.launcher import Kernel
 from apogee.runtime.rules import AdagradRule
 from apogee.runtime.table import TensorTable
 
-SHAPE = Shape(block=2048, warps=8)
+SHAPE = Shape(block=1024, warps=4)
 
 
 @Kernel

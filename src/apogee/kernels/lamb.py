@@ -14,8 +14,8 @@ from apogee.runtime.launcher import Kernel
 from apogee.runtime.rules import GradControl, LambRule, MomentRule
 from apogee.runtime.table import TensorTable
 
-MEASURE_SHAPE = Shape(block=2048, warps=8, program_limit=2**16)
-SHAPE = Shape(block=2048, warps=8)
+MEASURE_SHAPE = Shape(block=1024, warps=4, program_limit=2**15)
+SHAPE = Shape(block=2048, warps=4)
 
 
 @triton.jit

@@ -15,7 +15,7 @@ def with_stride(value: Union[Scalar, PerTensor]) -> Tuple[Any, int]:
 
 @triton.jit
 def row_scalar(value, offset, FLOAT: tl.constexpr):
-    if isinstance(value, tl.tensor):  # noqa: SIM102 (the interpreter leaves floats as they are)
+    if isinstance(value, tl.tensor):
         if value.dtype.is_ptr():
             number = tl.load(value + offset).to(FLOAT)
         else:

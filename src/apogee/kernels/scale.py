@@ -11,7 +11,7 @@ from apogee.runtime.launcher import Kernel
 from apogee.runtime.rules import PerTensor, Scalar
 from apogee.runtime.table import TensorTable
 
-SHAPE = Shape(block=4096, warps=8)
+SHAPE = Shape(block=2048, warps=4)
 
 
 @Kernel
@@ -33,7 +33,8 @@ def scale_kernel(
 
 
 def scale(table: TensorTable, factor: Scalar, *, flag: Optional[torch.Tensor] = None) -> None:
-    launch(scale_kernel, SHAPE, table, (0, len(table.dtypes) - 1), factor, flag)
+    in_place = len(table.dtypes) == 1
+    launch(scale_kernel, SHAPE, table, (0, 0 if in_place else 1), factor, flag)
 
 
 @Kernel

@@ -13,7 +13,7 @@ from apogee.runtime.rules import CLIP_EPS, Scalar
 from apogee.runtime.table import Grid, TensorTable
 
 # The limit bounds the buffer of partial sums, whatever the size of the model.
-SHAPE = Shape(block=8192, warps=8, program_limit=2**15)
+SHAPE = Shape(block=8192, warps=8, program_limit=2**13)
 _FOLD_BLOCK = 1024
 
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from apogee.ops.arguments import Call, TensorLists, check_call, require_tensor
 from apogee.ops.dispatch import choose
 from apogee.ops.vector_norm import summarize
-from apogee.portable import loss_scale, scale as scaling, vector_norm
+from apogee.portable import loss_scale, vector_norm
+from apogee.portable import scale as scaling
 from apogee.runtime.rules import HysteresisRule, Scalar
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from apogee.ops import novograd
 from apogee.ops.arguments import Call, TensorLists, check_call
 from apogee.ops.dispatch import scalar_for
-from apogee.portable import adagrad, adam, lamb, scale as scaling, sgd
+from apogee.portable import adagrad, adam, lamb, sgd
+from apogee.portable import scale as scaling
 from apogee.runtime.rules import AdagradRule, GradControl, LambRule, MomentRule, PerTensor, Scalar, SgdRule
 
 

@@ -12,6 +12,7 @@ from apogee.ops.plan import Plan
 from apogee.ops.vector_norm import global_norm, home_device
 from apogee.portable import scale, vector_norm
 from apogee.runtime import versions
+from apogee.runtime.shards import replicated_like
 from apogee.runtime.tensors import compute_dtype
 
 
@@ -64,7 +65,7 @@ def _clip(
         )
     plan.run(scale.scale, factor)
     versions.mark_written(grads)
-    return versions.replicated_like(norm, grads[0])
+    return replicated_like(norm, grads[0])
 
 
 def _clip_traceably(grads: list[Tensor], max_norm: float, order: float) -> Tensor:

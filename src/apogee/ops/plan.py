@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any, Callable, Sequence
 
 import torch
@@ -11,10 +10,12 @@ from torch import Tensor
 from apogee.ops.dispatch import kernel_twin, scalar_for, to_device
 from apogee.portable.rows import Rows
 from apogee.runtime import backend
-from apogee.runtime.layout import Describe, Path, Section, find_layout
+from apogee.runtime.layout import Describe, Path, Section, find_layout, pack
 from apogee.runtime.rules import GradControl, PerTensor
-from apogee.runtime.table import TensorTable, pack, upload
+from apogee.runtime.table import TensorTable, upload
 from apogee.runtime.tensors import compute_dtype, is_plain
+
+_READY = frozenset([bool, float, type(None)])  # scalar arguments that need no conversion
 
 
 def _describe_position(column: int, row: int) -> str:
@@ -40,8 +41,8 @@ class Plan:
         untracked: bool = False,
     ) -> None:
         self.lists, self.count, self._untracked = lists, len(lists[0]), untracked
-        assert all(len(tensors) == self.count for tensors in lists)
-        layout, self._addresses = find_layout(lists, list(itertools.chain.from_iterable(lists)), describe)
+        assert set(map(len, lists)) == {self.count}
+        layout, self._addresses = find_layout(lists, describe)
         self.sections = layout.sections
         self.sparse_rows = [row for _, row in layout.sparse]
         for column, row in layout.not_float:
@@ -98,23 +99,22 @@ class Plan:
         self, op: Callable[..., Any], section: Section, scalars: Sequence[Any]
     ) -> tuple[Callable[..., Any], Any, list[Any]]:
         kernel = section.path is Path.KERNEL
-        if kernel and not all(map(_is_readable, scalars)):
+        if kernel and not all(map(is_plain, _tensors_in(scalars))):
             backend.fall_back("a scalar argument is not an ordinary tensor")
             kernel = False
         args = [self._localize(value, section, kernel) for value in scalars]
         if not kernel:
             return op, self._rows(section), args
-        addresses = self._addresses
-        if len(self.sections) > 1:
-            addresses = [addresses[start + row] for start in range(0, len(addresses), self.count) for row in section.rows]
-        return kernel_twin(op), TensorTable(section, addresses), args
+        return kernel_twin(op), TensorTable(section, self._addresses), args
 
     def _rows(self, section: Section) -> Rows:
         return Rows(section, self.lists, self._untracked)
 
     def _localize(self, value: Any, section: Section, kernel: bool) -> Any:
-        if value is None or isinstance(value, (bool, float)):
+        if type(value) in _READY:
             return value
+        if type(value) is int:
+            return float(value)
         device = section.device
         if isinstance(value, PerTensor):
             values = to_device(value.values, device)
@@ -124,15 +124,14 @@ class Plan:
             skip = None if value.skip is None else to_device(value.skip, device)
             return GradControl(scalar_for(value.scale, device, kernel), skip, value.write_back)
         if isinstance(value, tuple):
-            return type(value)(*[self._localize(field, section, kernel) for field in value])
+            fields = [x if type(x) in _READY else self._localize(x, section, kernel) for x in value]
+            return tuple.__new__(type(value), fields)
         return scalar_for(value, device, kernel)
 
 
-def _is_readable(value: Any) -> bool:
-    """Whether a kernel can read this scalar argument."""
-    if isinstance(value, tuple):
-        return all(_is_readable(field) for field in value if not isinstance(field, (bool, float)))
-    return not isinstance(value, Tensor) or is_plain(value)
+def _tensors_in(scalars: Sequence[Any]) -> list[Tensor]:
+    fields = [field for value in scalars for field in (value if isinstance(value, tuple) else (value,))]
+    return [field for field in fields if type(field) not in _READY and isinstance(field, Tensor)]
 
 
 def index_tensor(indices: Sequence[int], device: torch.device) -> Tensor:

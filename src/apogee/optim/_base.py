@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections import defaultdict
 from typing import Any, Callable, ClassVar, Hashable, Iterable, Mapping, Optional, Sequence, Union
 
@@ -13,15 +14,17 @@ from apogee.ops.dispatch import to_device
 from apogee.ops.plan import Plan
 from apogee.ops.vector_norm import global_norm, home_device
 from apogee.optim import _checkpoint
-from apogee.optim._cohort import Cohort, Group, Members, State, parameter_name, plan_for, split
+from apogee.optim._cohort import Cohort, Group, Members, State, has_none, parameter_name, plan_for, split, state_columns
 from apogee.optim._device_scalars import DeviceScalars
 from apogee.optim._masters import MasterWeights
 from apogee.optim._scaling import LossScaling
+from apogee.optim._state_index import Reader, StateIndex
 from apogee.runtime import versions
 from apogee.runtime.rules import GradControl, MomentRule, Scalar
 from apogee.runtime.tensors import FLOATS, compute_dtype
 
 Params = Union[Iterable[Tensor], Iterable[Group]]
+_GRAD = operator.attrgetter("grad")
 Closure = Optional[Callable[[], Any]]
 
 
@@ -65,7 +68,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     _overflow_flag: Tensor | None = None
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
-        self._device_scalars, self._master_weights = DeviceScalars(), MasterWeights()
+        self._device_scalars, self._master_weights, self._state_index = DeviceScalars(), MasterWeights(), StateIndex()
         super().__init__(params, defaults)
 
     # What subclasses supply
@@ -99,11 +102,12 @@ class FusedOptimizer(torch.optim.Optimizer):
     @versions.eager_only
     def _fused_step(self, closure: Closure, scaler: Any = None) -> Any:
         loss = run_closure(closure)
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):
             if self._uses_masters:
                 self._master_weights.align(self.param_groups, self._wants_master)
             fresh: dict[Tensor, State] = {}
-            cohorts = [c for index in range(len(self.param_groups)) for c in self._gather_cohorts(index, fresh)]
+            states_of = self._state_index.reader(self.state)
+            cohorts = [c for i in range(len(self.param_groups)) for c in self._gather_cohorts(i, states_of, fresh)]
             self._check_capture(cohorts, bool(fresh))
             control = self._gradient_control(cohorts, scaler)
             for param, state in fresh.items():
@@ -118,24 +122,28 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _group_members(self, index: int) -> Members:
         params = self.param_groups[index]["params"]
-        members = Members(range(len(params)), params, [param.grad for param in params], params)
+        members = Members(range(len(params)), params, tuple(map(_GRAD, params)), params)
         if not self._uses_masters:
             return members
         masters = self._master_weights.groups[index]["params"]
+        if not has_none(masters):
+            return members._replace(weights=masters, copies=params)
         weights = [param if master is None else master for param, master in zip(params, masters)]
         copies = [None if master is None else param for param, master in zip(params, masters)]
         return members._replace(weights=weights, copies=copies)
 
-    def _gather_cohorts(self, index: int, fresh: dict[Tensor, State]) -> list[Cohort]:
+    def _gather_cohorts(self, index: int, states_of: Reader, fresh: dict[Tensor, State]) -> list[Cohort]:
         members = self._group_members(index)
-        present = [row for row, grad in enumerate(members.grads) if grad is not None]
-        if not present:
+        if has_none(members.grads):
+            members = members.take([row for row, grad in enumerate(members.grads) if grad is not None])
+        if not members.params:
             return []
-        if len(present) < len(members.grads):
-            members = members.take(present)
-        members = members._replace(states=list(map(self.state.get, members.params)))  # type: ignore[arg-type]
-        if not _complete(members.states, self._STATE_KEYS):
-            members = members._replace(states=[self._full_state(index, members, row, fresh) for row in range(len(present))])
+        states = states_of(index, members.params)
+        columns = state_columns(states, self._STATE_KEYS)
+        if columns is None:
+            states = [self._full_state(index, members, row, state, fresh) for row, state in enumerate(states)]
+            columns = state_columns(states, self._STATE_KEYS)
+        members = Members(*members[:5], states, *columns or ())
         cohorts = []
         for tag, part in split(members, self._cohort_tags(index, members, fresh)):
             plan = plan_for(index, part, self._STATE_KEYS)
@@ -145,9 +153,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             cohorts.append(Cohort(index, self.param_groups[index], part, tag, plan))
         return cohorts
 
-    def _full_state(self, index: int, members: Members, row: int, fresh: dict[Tensor, State]) -> State:
-        state, weight = members.states[row] or {}, members.weights[row]
-        missing = [key for key in self._STATE_KEYS if state.get(key) is None]
+    def _full_state(self, index: int, members: Members, row: int, state: State, fresh: dict[Tensor, State]) -> State:
+        weight = members.weights[row]
+        missing = [key for key in self._STATE_KEYS if key not in state]
         if not missing:
             return state
         if weight.dtype not in FLOATS:
@@ -185,14 +193,18 @@ class FusedOptimizer(torch.optim.Optimizer):
         if scaling.inv_scale is not None:
             scale = scaling.inv_scale if scale == 1 else scaling.inv_scale * scale
         if scaling.needs_check or self._always_measures or limit is not None:
-            self.grad_norm, factor, overflow = self._measure_gradients(cohorts, math.inf if limit is None else limit, scale)
+            self.grad_norm, factor, overflow = self._measure_gradients(
+                cohorts, math.inf if limit is None else limit, scale
+            )
             scaling.report(overflow)
             scale = scale if limit is None else factor
         if scaling.found_inf is not None:
             self._dummy_overflow_buf.copy_(scaling.found_inf, non_blocking=self._dummy_overflow_buf.is_cuda)
         return GradControl(scale, scaling.found_inf, write_back=limit is None and scaling.inv_scale is not None)
 
-    def _measure_gradients(self, cohorts: Sequence[Cohort], limit: Scalar, scale: Scalar) -> tuple[Tensor, Tensor, Tensor]:
+    def _measure_gradients(
+        self, cohorts: Sequence[Cohort], limit: Scalar, scale: Scalar
+    ) -> tuple[Tensor, Tensor, Tensor]:
         plan = Plan([[grad for cohort in cohorts for grad in cohort.members.grads]], sparse=[0])
         return global_norm(plan, home_device(plan) if cohorts else self._first_device(), limit, scale)
 
@@ -301,9 +313,6 @@ class FusedOptimizer(torch.optim.Optimizer):
             self.defaults.pop("differentiable", None)
         vars(self).setdefault("_device_scalars", DeviceScalars())
         vars(self).setdefault("_master_weights", MasterWeights())
+        self._state_index = StateIndex()
         for index in range(len(self.param_groups)):
             self._place_scalars(index)
-
-
-def _complete(states: Sequence[State | None], keys: Sequence[str]) -> bool:
-    return all(states) and not any([state.get(key) is None for key in keys for state in states])  # type: ignore[union-attr]  # noqa: C419

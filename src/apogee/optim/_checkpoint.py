@@ -46,7 +46,9 @@ def read_groups(saved: Mapping[str, Any], groups: Sequence[Group], defaults: Map
     return loaded
 
 
-def _count_steps(name: str, group: Group, theirs: Group, states: Mapping[Any, State], defaults: Mapping[str, Any]) -> None:
+def _count_steps(
+    name: str, group: Group, theirs: Group, states: Mapping[Any, State], defaults: Mapping[str, Any]
+) -> None:
     """Torch counts steps for each parameter; we count for each group."""
     if "step" in theirs or "betas" not in defaults:
         return

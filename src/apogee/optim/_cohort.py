@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any, Dict, Hashable, NamedTuple, Sequence
 
 from torch import Tensor
@@ -21,6 +22,8 @@ class Members(NamedTuple):
     weights: Sequence[Tensor]  # what gets updated: the parameter or its master
     copies: Sequence[Any] = ()  # a tensor or None for each: where the new value goes as well
     states: Sequence[State] = ()
+    first_state: Sequence[Tensor] = ()  # the states' tensors, by key
+    second_state: Sequence[Tensor] = ()
 
     def take(self, rows: Sequence[int]) -> Members:
         return Members._make([column[row] for row in rows] if column else () for column in self)
@@ -40,9 +43,21 @@ def parameter_name(group_index: int, position: int) -> str:
     return f"param_groups[{group_index}]['params'][{position}]"
 
 
+def has_none(values: Sequence[Any]) -> bool:
+    return type(None) in set(map(type, values))  # `None in values` would call Tensor.__eq__
+
+
+def state_columns(states: Sequence[State], keys: Sequence[str]) -> list[Sequence[Tensor]] | None:
+    """The tensors for each key, or None if one is missing."""
+    try:
+        return [tuple(map(operator.itemgetter(key), states)) for key in keys]
+    except KeyError:
+        return None
+
+
 def split(members: Members, tags: Sequence[Hashable] | None) -> list[tuple[Hashable, Members]]:
     """Divide `members` by their tags, and by whether they have copies."""
-    if tags is None and not members.copies:
+    if tags is None and not has_none(members.copies):
         return [(None, members)]
     count = len(members.params)
     rows: dict[tuple[Hashable, bool], list[int]] = {}
@@ -56,10 +71,9 @@ def split(members: Members, tags: Sequence[Hashable] | None) -> list[tuple[Hasha
 
 
 def plan_for(group_index: int, members: Members, state_keys: Sequence[str]) -> Plan:
-    """The lists [grad, weight, *state, copy]. Raises KeyError if a state lacks a key."""
-    lists = [members.grads, members.weights, *([state[key] for state in members.states] for key in state_keys)]
-    if members.copies:
-        lists.append(members.copies)
+    """The lists [grad, weight, *state, copy]."""
+    columns = (members.grads, members.weights, members.first_state, members.second_state, members.copies)
+    lists = [column for column in columns if column]
 
     def describe(column: int, row: int) -> str:
         weight = "the master weight of {}" if members.copies else "{}"

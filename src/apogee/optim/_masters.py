@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from apogee.ops.plan import Plan
 from apogee.optim._cohort import Group
 from apogee.portable import scale
-from apogee.runtime.tensors import compute_dtype, is_plain
+from apogee.runtime.tensors import compute_dtype
 
 
 class MasterWeights:
@@ -19,14 +18,16 @@ class MasterWeights:
     def __init__(self) -> None:
         self.groups: list[Group] = []
         self._owners: list[list[Tensor]] = []
-        self._stamps: list[Any] = []
+        self._seen: list[Any] = []  # the stamps at the last `align`
+        self._stamps: list[Any] = []  # those for which the masters are known to be right
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_stamps": []}
 
     def align(self, param_groups: Sequence[Group], wanted: Callable[[Tensor], bool], refresh: bool = True) -> None:
         """Give each wanted parameter a master, and with `refresh` take over what others wrote to the parameters."""
-        if self._stamps and self._stamps == _stamps(param_groups):
+        self._seen = _stamps(param_groups)
+        if self._seen == self._stamps:
             return
         known = {
             id(owner): master
@@ -52,14 +53,16 @@ class MasterWeights:
         self.groups, self._owners, self._stamps = groups, [list(group["params"]) for group in param_groups], []
 
     def trust(self, param_groups: Sequence[Group]) -> None:
-        """The parameters are now what the masters round to."""
-        self._stamps = _stamps(param_groups)
+        """After `align` and a step, the parameters are what the masters round to."""
+        self._stamps = [(*stamp[:2], _versions(group["params"])) for stamp, group in zip(self._seen, param_groups)]
 
     def load(self, saved: Sequence[Sequence[Tensor | None]] | None) -> None:
         """Take the saved masters, and the parameters themselves where there are none."""
         for index, (params, group) in enumerate(zip(self._owners, self.groups)):
             for position, (param, master) in enumerate(zip(params, group["params"])):
-                value = saved[index][position] if saved and index < len(saved) and position < len(saved[index]) else None
+                value = (
+                    saved[index][position] if saved and index < len(saved) and position < len(saved[index]) else None
+                )
                 if master is not None:
                     master.copy_((param if value is None else value).detach())
         self._stamps = []  # the model may get its weights before or after
@@ -73,8 +76,9 @@ def _master_of(param: Tensor, known: Tensor | None) -> Tensor:
 
 def _stamps(param_groups: Sequence[Group]) -> list[Any]:
     """Changes with any write that autograd sees, and when a parameter or its memory is replaced."""
-    return [[(id(p), p._version, _address(p)) for p in group["params"]] for group in param_groups]
+    lists = [group["params"] for group in param_groups]
+    return [(list(map(id, params)), list(map(Tensor.data_ptr, params)), _versions(params)) for params in lists]
 
 
-def _address(param: Tensor) -> int:
-    return param.data_ptr() if type(param) is torch.nn.Parameter or is_plain(param) else 0
+def _versions(params: Sequence[Tensor]) -> list[int]:
+    return [param._version for param in params]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from apogee.runtime.rules import GradControl, LambRule, Scalar
 
 class _Lamb(FusedOptimizer):
     _STATE_KEYS = ("exp_avg", "exp_avg_sq")
-    _SETTINGS: tuple[str, ...] = ("adam_w_mode", "use_nvlamb")  # type: ignore[misc]
+    _SETTINGS: ClassVar[tuple[str, ...]] = ("adam_w_mode", "use_nvlamb")
 
     _always_measures = True
     adam_w_mode = 1

@@ -95,7 +95,9 @@ class LARC(torch.optim.Optimizer):
         if self.clip:
             rates = (rates / lr).clamp(max=1.0)
         idle = (param_norms == 0) | (grad_norms == 0)
-        plan.run(scale.axpby, PerTensor(rates.masked_fill(idle, 1.0)), PerTensor((rates * decay).masked_fill(idle, 0.0)))
+        plan.run(
+            scale.axpby, PerTensor(rates.masked_fill(idle, 1.0)), PerTensor((rates * decay).masked_fill(idle, 0.0))
+        )
         versions.mark_written(plan.lists[0])
 
 

@@ -88,7 +88,9 @@ class FusedNovoGrad(FusedOptimizer):
         used = index_tensor([source[position] for position in positions], device)
         norms = pool[used]
         novograd.update(cohort.plan, rule, norms, totals, maximum)
-        vectors[slot.number] = pool.index_copy_(0, used, norms)[index_tensor([source[p] for p in sorted(source)], device)]
+        vectors[slot.number] = pool.index_copy_(0, used, norms)[
+            index_tensor([source[p] for p in sorted(source)], device)
+        ]
 
     def _adapt_loaded(self, groups: list[Group], states: dict[Any, State]) -> None:
         for index, group in enumerate(groups):

@@ -49,7 +49,7 @@ class FusedSGD(FusedOptimizer):
     def __init__(
         self,
         params: Params,
-        lr: Scalar = required,
+        lr: Any = required,
         momentum: float = 0,
         dampening: float = 0,
         weight_decay: float = 0,
@@ -117,7 +117,9 @@ class FusedSGD(FusedOptimizer):
         values = (group["lr"], group["momentum"], group["dampening"], group["weight_decay"])
         switches = (bool(group["momentum"] != 0), bool(group["nesterov"]), bool(self.wd_after_momentum))
         on_device = isinstance(first_run, Tensor)
-        cohort.plan.run(sgd.update, SgdRule(*values, first_run if on_device else float(bool(first_run)), *switches), control)
+        cohort.plan.run(
+            sgd.update, SgdRule(*values, first_run if on_device else float(bool(first_run)), *switches), control
+        )
         if on_device:
             first_run.mul_(0 if control.skip is None else to_device(control.skip, first_run.device).reshape(()) != 0)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -53,7 +55,8 @@ def _update_with_aten(grad: Batch, operands: list[Batch], rule: MomentRule, skip
     params, exp_avgs, exp_avg_sqs = (batch.tensors for batch in operands)
     step = torch.zeros((), dtype=torch.float32, device=params[0].device).add_(rule.step)
     lr = rule.lr.float() if isinstance(rule.lr, Tensor) else rule.lr
-    (torch._fused_adamw_ if rule.decoupled else torch._fused_adam_)(  # type: ignore[call-overload]
+    fused: Any = torch._fused_adamw_ if rule.decoupled else torch._fused_adam_
+    fused(
         params, grad.tensors, exp_avgs, exp_avg_sqs, [], [step] * len(params),
         lr=lr, beta1=rule.beta1, beta2=rule.beta2, weight_decay=rule.weight_decay, eps=rule.eps,
         amsgrad=False, maximize=False, found_inf=None if skip is None else skip.float(),

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from apogee.runtime.rules import Scalar
+from apogee.runtime.shards import gather_from_shards, is_dtensor
 from apogee.runtime.tensors import is_plain
-from apogee.runtime.versions import TORCH, is_dtensor
+from apogee.runtime.versions import TORCH
 
 Operand = Union[Scalar, "Batch"]
 
 # Elements in a batch. On a GPU this bounds the temporaries; on a CPU it keeps them in the cache.
 CPU_BATCH, GPU_BATCH = 2**17, 2**24
-_NORM_RUN = 2048  # torch's CPU norm adds in a running sum, which is only accurate over a short run
+_NORM_RUN = 256  # torch's CPU norm adds in a running sum, which is only accurate over a short run
 
 
 class Batch:
@@ -27,9 +28,11 @@ class Batch:
 
     def map(self, name: str, *operands: Operand, **options: float) -> Batch:
         """Apply the Tensor method `name` to every tensor."""
+        # A scalar of a wider dtype would cost a launch for each tensor, and would widen tensors of no dimensions.
+        operands = tuple(x.to(self.tensors[0].dtype) if isinstance(x, Tensor) else x for x in operands)
         takes_tensors = name.startswith("mul") and TORCH >= (2, 2)
         if self.foreach and all(not isinstance(x, Tensor) or (takes_tensors and is_plain(x)) for x in operands):
-            lists = [self._foreach_operand(x) for x in operands]
+            lists = [x.tensors if isinstance(x, Batch) else x for x in operands]
             results = getattr(torch, "_foreach_" + name)(self.tensors, *lists, **options)
         else:
             results = [
@@ -37,11 +40,6 @@ class Batch:
                 for i, tensor in enumerate(self.tensors)
             ]
         return self if name.endswith("_") else Batch(list(results), self.foreach)
-
-    def _foreach_operand(self, operand: Operand) -> Any:
-        if isinstance(operand, Tensor):  # with another dtype, torch would launch once for each tensor
-            return operand.to(self.tensors[0].dtype)
-        return operand.tensors if isinstance(operand, Batch) else operand
 
     def __mul__(self, other: Operand) -> Batch:
         return self.map("mul", other)
@@ -107,6 +105,8 @@ def factor_is(factor: Any, value: float) -> bool:
 
 def norm(tensor: Tensor, order: float) -> Tensor:
     """The norm of all elements of any kind of tensor, as a scalar tensor that is neither sparse nor sharded."""
+    if is_dtensor(tensor):
+        return combine_norms(gather_from_shards(tensor, lambda shard: norm(shard, order)), order)
     if tensor.is_mkldnn:
         tensor = tensor.to_dense()
     elif tensor.layout is not torch.strided:
@@ -116,12 +116,15 @@ def norm(tensor: Tensor, order: float) -> Tensor:
     if tensor.numel() == 0:
         return torch.full((), 0.0 if order >= 0 else math.inf, dtype=tensor.dtype, device=tensor.device)
     if order == math.inf:
-        result = tensor.abs().max()
-    elif order > 0 and tensor.device.type == "cpu" and tensor.numel() > _NORM_RUN and not is_dtensor(tensor):
+        return tensor.abs().max()
+    if order > 0 and tensor.device.type == "cpu" and tensor.numel() > _NORM_RUN:
         flat = tensor.reshape(-1)
         whole = len(flat) // _NORM_RUN * _NORM_RUN
         runs = torch.linalg.vector_norm(flat[:whole].view(-1, _NORM_RUN), order, dim=1)
-        result = (runs.pow(order).sum() + flat[whole:].abs().pow(order).sum()) ** (1 / order)
-    else:
-        result = torch.linalg.vector_norm(tensor, order)
-    return result.full_tensor() if is_dtensor(result) else result  # type: ignore[attr-defined]
+        return (runs.pow(order).sum() + flat[whole:].abs().pow(order).sum()) ** (1 / order)
+    return torch.linalg.vector_norm(tensor, order)
+
+
+def combine_norms(norms: Tensor, order: float) -> Tensor:
+    """The norm of a tensor from those of its parts. That of order 0 is a count."""
+    return norms.sum() if order == 0 else norm(norms, order)

@@ -20,7 +20,7 @@ def update(rows: Rows, rule: MomentRule, lamb: LambRule, control: GradControl, *
         change = _advance(columns, param, rule, scale)
         param_norms, update_norms = param.norms(2), change.norms(2)
         ratios = trust_ratios(param_norms, update_norms, rule.uniform_decay, lamb.always_adapt)
-        param.add_(change.mul_(Batch(list((ratios * -rule.lr).unbind()), change.foreach)))
+        param.add_(change.mul_(Batch(list((ratios * -rule.lr).to(ratios.dtype).unbind()), change.foreach)))
         for column in (params, *columns[4:]):
             column.store(param)
         if flag is not None:

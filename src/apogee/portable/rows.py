@@ -60,7 +60,8 @@ class Column:
         """This batch's share of a value that may differ by row."""
         if not isinstance(value, PerTensor):
             return value
-        return Batch(list(value.values[self._start : self._start + len(self.tensors)].unbind()), self._foreach)
+        share = value.values[self._start : self._start + len(self.tensors)]
+        return Batch(list(share.to(self._wide).unbind()), self._foreach)
 
     def _copy(self) -> Batch:
         if self._foreach and self.tensors[0].is_cuda and TORCH >= (2, 4):

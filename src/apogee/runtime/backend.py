@@ -71,7 +71,7 @@ def obstacle(device: torch.device) -> str | None:
     if torch.version.hip is not None:
         return "the kernels serve NVIDIA GPUs only"
     if torch.cuda.get_device_capability(device) < (8, 0):
-        return f"the kernels need compute capability 8.0 (Ampere) or later, and {torch.cuda.get_device_name(device)} is older"
+        return f"the kernels need an Ampere GPU (sm_80) or later, and {torch.cuda.get_device_name(device)} is older"
     if TORCH < (2, 7) or importlib.util.find_spec("triton") is None:
         return "the kernels need Triton 3.3 or later, which comes with the Linux CUDA builds of torch 2.7 and later"
     if interpreting():

@@ -34,15 +34,15 @@ def triton_dtype(dtype: torch.dtype) -> Any:
 class Kernel:
     """Decorates a kernel in place of `triton.jit`.
 
-    We state the signature ourselves instead of letting Triton infer it on each call. That halves the host time
-    of a launch, lets float arguments be float64, and keeps changing integers from causing recompiles.
+    We state the signature ourselves instead of letting Triton infer it on each call. That shortens the host
+    time of a launch, lets float arguments be float64, and keeps changing integers from causing recompiles.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = triton.jit(function)
         parameters = inspect.signature(function).parameters
         self._names = list(parameters)
-        self._is_constant = [parameter.annotation is tl.constexpr for parameter in parameters.values()]
+        self._variable_positions = [i for i, p in enumerate(parameters.values()) if p.annotation is not tl.constexpr]
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
     def launch(self, programs: int, device: torch.device, *args: Any, warps: int, double: bool = False) -> None:
@@ -60,8 +60,8 @@ class Kernel:
     def compile(self, args: Sequence[Any], warps: int, double: bool, target: Any = None) -> Any:
         """Build the variant that serves `args`, for `target` or else for the current GPU."""
         signature, constants, hints = {}, {}, {}
-        for position, (name, is_constant, arg) in enumerate(zip(self._names, self._is_constant, args)):
-            if is_constant or arg is None:
+        for position, (name, arg) in enumerate(zip(self._names, args)):
+            if position not in self._variable_positions or arg is None:
                 signature[name], constants[name] = "constexpr", arg
             elif isinstance(arg, Tensor):
                 signature[name] = "*" + _TRITON_TYPES[arg.dtype]
@@ -76,19 +76,16 @@ class Kernel:
 
     def _launch_here(self, programs: int, device: torch.device, args: Sequence[Any], warps: int, double: bool) -> None:
         # A compiled kernel checks nothing, so the key holds all that `compile` looks at.
-        traits: list[Any] = [device.index, warps, double]
-        values = []
-        for is_constant, arg in zip(self._is_constant, args):
-            if is_constant or arg is None:
-                traits.append(arg)
-            elif isinstance(arg, float):
-                traits.append(float)
-            elif isinstance(arg, int):
-                traits.append(-(2**31) <= arg < 2**31)
-            else:
-                dtype, arg = arg.dtype, arg.data_ptr()
-                traits.append((dtype, arg % 16 == 0))
-            values.append(arg)
+        traits, values = [*args, device.index, warps, double], list(args)
+        for position in self._variable_positions:
+            arg = args[position]
+            if type(arg) is float:
+                traits[position] = float
+            elif type(arg) is int:
+                traits[position] = -(2**31) <= arg < 2**31
+            elif arg is not None:
+                values[position] = address = arg.data_ptr()
+                traits[position] = (arg.dtype, address % 16 == 0)
         key = tuple(traits)
         compiled = self._compiled.get(key)
         if compiled is None:

@@ -6,6 +6,7 @@ Row i is the i-th tensor of every list; a column is one list.
 from __future__ import annotations
 
 import enum
+import struct
 from typing import Callable, Sequence
 
 import torch
@@ -43,7 +44,6 @@ class Layout:
         self.expanded: list[tuple[int, int]] = []
         self.not_float: list[tuple[int, int]] = []
         self.all_plain = True
-        self.null_addresses = 0
         self._describe = describe
         self._kernels_on: dict[torch.device, bool] = {}
         sections: dict[tuple[Path, torch.device, tuple[torch.dtype, ...]], Section] = {}
@@ -85,7 +85,6 @@ class Layout:
         if not all(plain):
             self.all_plain = False
             return self._single(plain.index(False), index, "is not an ordinary dense tensor")
-        self.null_addresses += sum(tensor.data_ptr() == 0 for tensor in row)
         if uneven:
             return self._single(uneven[0], index, "has gaps or overlaps in memory")
         if self.not_float and self.not_float[-1][1] == index:
@@ -107,31 +106,60 @@ class Layout:
         return Path.SINGLE
 
 
+class _Known:
+    """A layout, with what it takes to recognise its lists again."""
+
+    def __init__(self, layout: Layout, lists: Sequence[Sequence[Tensor]]) -> None:
+        self.layout = layout
+        # A guard for each list, since one guard refuses a tensor that it meets twice, as in an in-place call.
+        self._guards = [versions.metadata_guard(column) for column in lists]
+        self._last = [self._record(list(map(Tensor.data_ptr, column))) for column in lists]
+
+    @staticmethod
+    def _record(addresses: list[int]) -> tuple[list[int], int, bytes]:
+        return addresses, addresses.count(0), pack(addresses)
+
+    def addresses(self, lists: Sequence[Sequence[Tensor]]) -> list[bytes] | None:
+        """Each list's packed addresses, or None if these lists have another layout."""
+        packed = []
+        for index, column in enumerate(lists):
+            if not self._guards[index](*column):
+                return None
+            last, addresses = self._last[index], list(map(Tensor.data_ptr, column))
+            if addresses != last[0]:
+                nulls, last = last[1], self._record(addresses)
+                if last[1] != nulls:  # a storage was freed
+                    return None
+                self._last[index] = last
+            packed.append(last[2])
+        return packed
+
+
 _LOOKALIKES = 8  # layouts kept for lists that agree in length and in their first and last tensors
-_layouts: BoundedCache[list[tuple[Callable[..., bool], Layout]]] = BoundedCache(budget=2**18)  # in tensors
+_layouts: BoundedCache[list[_Known]] = BoundedCache(budget=2**18)  # in tensors
 
 
-def find_layout(
-    lists: Sequence[Sequence[Tensor]], flat: Sequence[Tensor], describe: Describe
-) -> tuple[Layout, list[int]]:
-    """The layout of equally long `lists`, and the addresses of `flat`, their concatenation.
+def pack(values: Sequence[int]) -> bytes:
+    return struct.pack(f"{len(values)}q", *values)
+
+
+def find_layout(lists: Sequence[Sequence[Tensor]], describe: Describe) -> tuple[Layout, list[bytes]]:
+    """The layout of equally long `lists`, and each list's packed addresses, with 0 for a tensor that has none.
 
     Any tensor may have been replaced, reshaped or moved since the last call, so both are checked every time.
-    A tensor that has no address counts as 0.
     """
-    key, known = None, []
-    if flat and isinstance(flat[0], Tensor) and isinstance(flat[-1], Tensor):
-        key = (backend.requested(), len(lists), len(flat), flat[0].numel(), flat[-1].numel(), flat[0].dtype)
+    key, known, count = None, [], len(lists[0])
+    if count and isinstance(lists[0][0], Tensor) and isinstance(lists[-1][-1], Tensor):
+        first, last = lists[0][0], lists[-1][-1]
+        key = (backend.requested(), len(lists), count, first.numel(), first.dtype, last.numel(), last.dtype)
         known = _layouts.get(key) or []
-    for matches, layout in known:
-        if matches(*flat):
-            addresses = list(map(Tensor.data_ptr, flat))
-            if addresses.count(0) == layout.null_addresses:  # else a storage was freed
-                return layout, addresses
+    for candidate in known:
+        addresses = candidate.addresses(lists)
+        if addresses is not None:
+            return candidate.layout, addresses
     layout = Layout(lists, describe)
-    if not layout.all_plain:
-        return layout, [tensor.data_ptr() if tensors.is_plain(tensor) else 0 for tensor in flat]
-    if key is not None:
-        known = [(versions.metadata_guard(flat), layout), *known[: _LOOKALIKES - 1]]
-        _layouts.put(key, known, cost=len(known) * max(len(flat), 32))
-    return layout, list(map(Tensor.data_ptr, flat))
+    if key is not None and layout.all_plain:
+        known = [_Known(layout, lists), *known[: _LOOKALIKES - 1]]
+        _layouts.put(key, known, cost=len(known) * max(len(lists) * count, 32))
+    reachable = (lambda tensor: True) if layout.all_plain else tensors.is_plain
+    return layout, [pack([tensor.data_ptr() if reachable(tensor) else 0 for tensor in column]) for column in lists]

@@ -7,7 +7,6 @@ and for each column the addresses (n). `kernels/table.py` reads it.
 from __future__ import annotations
 
 import itertools
-import struct
 from typing import NamedTuple, Sequence
 
 import torch
@@ -15,19 +14,17 @@ from torch import Tensor
 
 from apogee.runtime.cache import BoundedCache
 from apogee.runtime.capture import outside_capture
-from apogee.runtime.layout import Section
+from apogee.runtime.layout import Section, pack
 from apogee.runtime.versions import is_capturing, stream_handle
 
 _uploads: BoundedCache[list[Tensor]] = BoundedCache(budget=4 * 2**20)  # in bytes
 _captured: dict[tuple[object, ...], list[Tensor]] = {}  # a graph may replay at any time, so these stay
 
 
-def pack(values: Sequence[int]) -> bytes:
-    return struct.pack(f"{len(values)}q", *values)
-
-
-def upload(device: torch.device, head: bytes, body: bytes = b"", dtypes: Sequence[torch.dtype] = ()) -> list[Tensor]:
-    """Packed int64s on `device`, without waiting for it: the whole, then `body` as one view for each dtype.
+def upload(
+    device: torch.device, head: bytes, body: tuple[bytes, ...] = (), dtypes: tuple[torch.dtype, ...] = ()
+) -> list[Tensor]:
+    """Packed int64s on `device`, without waiting for it: the whole, then each part of `body` viewed as its dtype.
 
     Uploads are found by their content and never overwritten, so queued work and captured graphs keep what they saw.
     """
@@ -36,7 +33,7 @@ def upload(device: torch.device, head: bytes, body: bytes = b"", dtypes: Sequenc
     views = _captured.get(key) if capturing else _uploads.get(key)
     if views is not None:
         return views
-    whole = torch.frombuffer(bytearray(head + body), dtype=torch.int64)
+    whole = torch.frombuffer(bytearray().join([head, *body]), dtype=torch.int64)
     if device.type == "cuda":
         with outside_capture(device):
             whole = whole.to(device) if capturing else whole.pin_memory().to(device, non_blocking=True)
@@ -45,7 +42,7 @@ def upload(device: torch.device, head: bytes, body: bytes = b"", dtypes: Sequenc
     if capturing:
         _captured[key] = views
     else:
-        _uploads.put(key, views, cost=max(len(head) + len(body), 1024))
+        _uploads.put(key, views, cost=max(8 * len(whole), 1024))
     return views
 
 
@@ -61,11 +58,14 @@ class Grid(NamedTuple):
 class TensorTable:
     """The rows of one section, as the kernels see them."""
 
-    def __init__(self, section: Section, addresses: Sequence[int]) -> None:
+    def __init__(self, section: Section, addresses: Sequence[bytes]) -> None:
+        """`addresses` has those of each whole list."""
         self.device, self.dtypes, self.compute_dtype = section.device, section.dtypes, section.compute_dtype
         self.count = len(section.rows)
         self._section = section
-        self._addresses = pack(addresses)
+        if 8 * self.count < len(addresses[0]):
+            addresses = [pack([*map(memoryview(column).cast("q").__getitem__, section.rows)]) for column in addresses]
+        self._addresses = tuple(addresses)
 
     def grid(self, tile: int, program_limit: int) -> Grid:
         """Share the rows out in tiles of `tile` elements, among at most `program_limit` programs plus one a row."""

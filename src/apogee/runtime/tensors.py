@@ -25,7 +25,7 @@ def is_plain(tensor: Tensor) -> bool:
     return (
         not _overrides_operators(type(tensor))
         and tensor.layout is torch.strided
-        and tensor.device.type in ("cuda", "cpu")
+        and (tensor.is_cuda or tensor.device.type == "cpu")
         and versions.has_storage(tensor)
         and not (tensor.is_neg() or tensor.is_conj())
         # Functional tensors, autograd's zeros and freed storages all report address 0.
@@ -35,7 +35,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 def memory_order(tensor: Tensor) -> list[int]:
     """The dimensions, from the outermost in memory to the innermost."""
-    return sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    return sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
 
 
 def is_dense(tensor: Tensor) -> bool:

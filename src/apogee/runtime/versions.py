@@ -62,17 +62,6 @@ def is_zero_tensor(tensor: Tensor) -> bool:
     return TORCH >= (1, 11) and tensor._is_zerotensor()
 
 
-def is_dtensor(tensor: Tensor) -> bool:
-    return type(tensor).__name__ == "DTensor" and hasattr(tensor, "device_mesh")
-
-
-def replicated_like(value: Tensor, model: Tensor) -> Tensor:
-    """`value`, which every rank holds, as a DTensor on the mesh of `model` if that is one."""
-    if not is_dtensor(model):
-        return value
-    return type(model).from_local(value, model.device_mesh, run_check=False)  # type: ignore[attr-defined]
-
-
 def overrides_operators(kind: type) -> bool:
     """Whether a Tensor subclass could give torch's operators another meaning."""
     inherited = (Tensor, torch.nn.Parameter, torch._C._TensorBase)
@@ -88,7 +77,8 @@ def metadata_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A check that its arguments have the classes, dtypes, devices, shapes and strides that `tensors` have now."""
     if TORCH >= (2, 4):
         # Dynamo's guard does the comparison in one C++ call, several times as fast as reading the attributes.
-        return torch._C._dynamo.guards.TensorGuards(  # type: ignore[attr-defined]
+        guards: Any = torch._C._dynamo.guards
+        return guards.TensorGuards(
             *tensors,
             dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
             dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],

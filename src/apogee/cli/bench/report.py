@@ -13,7 +13,10 @@ def table(results: dict[str, Any]) -> str:
     cells = [_HEADINGS, *(_cells(row, ours.get((row["job"], row["size"]))) for row in results["rows"])]
     widths = [max(map(len, column)) for column in zip(*cells)]
     lines = [
-        [cell.ljust(width) if i < _TEXT_COLUMNS else cell.rjust(width) for i, (cell, width) in enumerate(zip(row, widths))]
+        [
+            cell.ljust(width) if i < _TEXT_COLUMNS else cell.rjust(width)
+            for i, (cell, width) in enumerate(zip(row, widths))
+        ]
         for row in cells
     ]
     lines.insert(1, ["-" * (width - 1) + ("-" if i < _TEXT_COLUMNS else ":") for i, width in enumerate(widths)])

@@ -21,7 +21,10 @@ def run(jobs: Sequence[Job], device: torch.device) -> dict[str, Any]:
     with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():
         bandwidth = timing.copy_bandwidth(device)
         work = [
-            ({"job": job.name, "size": job.size, "contender": name, "floor_us": job.floor_bytes / bandwidth or None}, setup)
+            (
+                {"job": job.name, "size": job.size, "contender": name, "floor_us": job.floor_bytes / bandwidth or None},
+                setup,
+            )
             for job in jobs
             for name, setup in job.contenders.items()
         ]

@@ -1,0 +1,47 @@
+import re
+import runpy
+
+import pytest
+
+from support.machine import ROOT, run_python
+
+TRAIN_GPT = ROOT / "examples" / "train_gpt.py"
+
+
+def train_gpt(*args):
+    """The first line of the output, and the first and the last loss."""
+    result = run_python(TRAIN_GPT, *args, OMP_NUM_THREADS="1")
+    assert result.returncode == 0, result.stderr[-2000:]
+    lines = result.stdout.splitlines()
+    losses = re.fullmatch(r"loss (\d+\.\d\d) -> (\d+\.\d\d), \d+\.\d ms/step", lines[-1]).groups()
+    return (lines[0], *map(float, losses))
+
+
+def test_training_learns_as_plain_pytorch_does():
+    heading, first, last = train_gpt()
+    _, baseline_first, baseline_last = train_gpt("--baseline")
+    assert re.match(r"backend: (portable|triton), ", heading)
+    assert first == baseline_first and last < first - 2
+    assert last == pytest.approx(baseline_last, abs=0.05)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_unicode_files_read_alike(tmp_path, encoding, newline):
+    (tmp_path / "text").write_bytes(f"naïve{newline}文字".encode(encoding))
+    assert runpy.run_path(str(TRAIN_GPT))["read_text"](tmp_path / "text") == "naïve\n文字".encode()
+
+
+def test_a_legacy_encoding_trains(tmp_path):
+    (tmp_path / "text").write_bytes(("déjà vu " * 9)[:65].encode("cp1252"))
+    heading, first, last = train_gpt("--text", tmp_path / "text", "--steps", 5)
+    assert "65 bytes" in heading and last < first
+
+
+@pytest.mark.parametrize("content, message", [(None, "cannot read"), (b"", "is empty"), (b"short", "only 5 bytes")])
+def test_an_unusable_file_gets_one_line(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    result = run_python(TRAIN_GPT, "--text", tmp_path / "text")
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert message in result.stderr

@@ -1,0 +1,83 @@
+"""Importing, and the small modules of Apex."""
+
+import collections
+import json
+
+import pytest
+import torch
+
+import apex
+import apex_C
+from apex import _autocast_utils
+from apex.multi_tensor_apply import MultiTensorApply, multi_tensor_applier
+from apogee.ops.autocast import map_tensors
+from support.compare import assert_same
+from support.machine import ROOT, run_python
+
+IMPORT_EVERYTHING = """
+import importlib, json, sys, torch
+before = set(sys.modules)
+for name in json.loads(sys.argv[1]):
+    importlib.import_module(name)
+heavy = {"triton", "torch._dynamo"} & (set(sys.modules) - before)
+assert not heavy and not torch.cuda.is_initialized(), heavy
+"""
+
+
+def test_every_apex_module_imports_silently_and_starts_nothing():
+    paths = [path.relative_to(ROOT / "compat").with_suffix("") for path in (ROOT / "compat").rglob("*.py")]
+    names = sorted(".".join(part for part in path.parts if part != "__init__") for path in paths)
+    result = run_python("-c", IMPORT_EVERYTHING, json.dumps(names))
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_extension_names_are_packages_so_that_they_beat_stale_binaries():
+    assert [path.name for path in (ROOT / "compat").glob("*.py")] == []
+
+
+def test_a_bare_import_reaches_the_subpackages():
+    program = "import apex; apex.optimizers.fused_adam.FusedAdam, apex.parallel.LARC.LARC, apex.multi_tensor_apply"
+    assert run_python("-c", program).returncode == 0
+
+
+def test_the_applier_passes_everything_through():
+    assert MultiTensorApply(333)(lambda *args: args, "flag", "lists", 1, None) == (333, "flag", "lists", 1, None)
+    assert (multi_tensor_applier.chunk_size, multi_tensor_applier.available) == (65536, True)
+
+
+def test_flatten_and_unflatten():
+    tensors = [torch.arange(6.0).view(2, 3).t(), torch.zeros(0), torch.tensor(9.0)]
+    flat = apex_C.flatten(tensors)
+    assert flat.tolist() == [0, 3, 1, 4, 2, 5, 9]
+    views = apex_C.unflatten(flat, tensors)
+    flat *= 2
+    assert isinstance(views, list)
+    assert_same(views, [tensor * 2 for tensor in tensors])
+
+
+def test_autocast_helpers_while_autocast_is_off():
+    x = torch.ones(1)
+    assert _autocast_utils._cast_if_autocast_enabled(x, 2)[0] is x
+    assert [_autocast_utils._get_current_dtype(d) for d in (None, torch.half)] == [torch.float, torch.half]
+    assert torch.half in _autocast_utils._get_autocast_dtypes()
+
+
+def test_autocast_helpers_while_it_is_on(gpu):
+    x = torch.ones(1, device=gpu)
+    with torch.autocast("cuda", dtype=torch.bfloat16):
+        cast, nested = _autocast_utils._cast_if_autocast_enabled(x, {"k": [x, x.double(), x.cpu(), x.int()]})
+        assert _autocast_utils._get_current_dtype(torch.half) is cast.dtype is torch.bfloat16
+    assert [tensor.dtype for tensor in nested["k"]] == [torch.bfloat16, torch.float64, torch.float32, torch.int32]
+
+
+def test_containers_keep_their_types_when_cast():
+    pair = collections.namedtuple("Pair", "first second")
+    given = collections.OrderedDict(a=pair(torch.ones(1), "text"), b=range(3))
+    cast = map_tensors(torch.Tensor.half, given)
+    assert (type(cast), type(cast["a"]), cast["a"].second, cast["b"]) == (type(given), pair, "text", range(3))
+    assert (cast["a"].first.dtype, given["a"].first.dtype) == (torch.half, torch.float)
+
+
+def test_a_clients_own_deprecation_warning():
+    with pytest.warns(apex.DeprecatedFeatureWarning, match="old"):
+        apex.deprecated_warning("old")
