@@ -1,0 +1,1 @@
+from apogee.amp._fp16 import FP16_Optimizer
