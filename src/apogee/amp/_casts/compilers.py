@@ -1,0 +1,65 @@
+"""Keeping TorchScript and torch.compile right while torch's functions are wrapped."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import Any, Callable
+
+import torch
+
+from apogee.runtime.versions import TORCH
+
+_TRACED_TENSORS = ("FakeTensor", "FunctionalTensor")
+_LOWERING_MODULES = (
+    "torch._decomp",
+    "torch._refs",
+    "torch._prims",
+    "torch._meta_registrations",
+    "torch._inductor.decomposition",
+    "torch._inductor.fx_passes",
+    "torch._inductor.pattern_matcher",
+)
+
+
+def is_lowering(kind: type) -> bool:
+    """Whether a compiler is spelling out one operator in terms of others, which must not change its dtypes."""
+    if kind.__name__ not in _TRACED_TENSORS:
+        return False
+    frame: Any = sys._getframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__") or ""
+        if frame.f_code.co_name == "__torch_dispatch__" or module.startswith(_LOWERING_MODULES):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def script_as(wrapper: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Have TorchScript compile `function` where it meets `wrapper`."""
+    if TORCH < (2, 3):  # later, torch.compile would take these marks as leave to skip the wrapper
+        original = getattr(function, "__original_fn", function)
+        vars(wrapper).update({"__script_if_tracing_wrapper": True, "__original_fn": original})
+    elif not hasattr(wrapper, "__prepare_scriptable__"):
+        wrapper.__prepare_scriptable__ = lambda: function
+    return wrapper
+
+
+def script_builtins() -> dict[int, str]:
+    """TorchScript's map from a function's id to its operator."""
+    return importlib.import_module("torch.jit._builtins")._get_builtin_table()
+
+
+def index_originals() -> None:
+    """Torch lists its functions on first use and for good. Those lists must hold the functions, not the wrappers."""
+    script_builtins()
+    torch.overrides.get_overridable_functions()
+    torch.overrides.get_testing_overrides()
+    if TORCH >= (2, 3):
+        importlib.import_module("torch._dynamo.trace_rules").get_torch_obj_rule_map()
+
+
+def cache_settings() -> Any:
+    """The holder of `cache_key_tag`, which keeps graphs compiled under different casts apart on disk, or None."""
+    settings = getattr(getattr(torch, "compiler", None), "config", None)
+    return settings if hasattr(settings, "cache_key_tag") else None

@@ -1,0 +1,65 @@
+"""Finding and casting the tensors among a call's arguments. These run on every wrapped call: keep them lean."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from apogee.amp._casts.compilers import is_lowering
+from apogee.amp._casts.switch import switch
+from apogee.amp._state import _amp_state
+
+_LABELS = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "Float"}
+_SEQUENCES = (list, tuple)
+
+
+def is_covered(tensor: Tensor) -> bool:
+    if ("cuda" if tensor.is_cuda else tensor.device.type) not in switch.device_types:
+        return False
+    kind = type(tensor)
+    return kind is Tensor or kind is Parameter or not is_lowering(kind)
+
+
+def holds(values: Iterable[Any], dtype: torch.dtype) -> bool:
+    """Whether a tensor that casts apply to has this dtype."""
+    for value in values:
+        if isinstance(value, Tensor):
+            if value.dtype is dtype and is_covered(value):
+                return True
+        elif isinstance(value, _SEQUENCES) and holds(value, dtype):
+            return True
+    return False
+
+
+def log_cast(source: torch.dtype, target: torch.dtype, name: str) -> None:
+    if switch.verbose or _amp_state.verbosity == 2:
+        print(f"{_LABELS[source]}->{_LABELS[target]} ({name})")
+
+
+def cast_each(values: Iterable[Any], source: torch.dtype, target: torch.dtype, name: str) -> list[Any]:
+    results = []
+    for value in values:
+        if isinstance(value, Tensor):
+            if value.dtype is source and is_covered(value):
+                log_cast(source, target, name)
+                value = value.to(dtype=target)  # the keyword spares torch's parser an overload
+        elif isinstance(value, _SEQUENCES) and holds(value, source):
+            value = rebuilt(value, cast_each(value, source, target, name))
+        results.append(value)
+    return results
+
+
+def rebuilt(sequence: Any, items: list[Any]) -> Any:
+    return sequence._make(items) if hasattr(sequence, "_make") else type(sequence)(items)
+
+
+def call_cast(function: Any, args: Any, kwargs: Any, source: torch.dtype, target: torch.dtype, name: str) -> Any:
+    if not kwargs:
+        return function(*cast_each(args, source, target, name))
+    if kwargs.get("out") is not None:  # the caller has chosen the result's dtype
+        return function(*args, **kwargs)
+    keywords = dict(zip(kwargs, cast_each(kwargs.values(), source, target, name)))
+    return function(*cast_each(args, source, target, name), **keywords)

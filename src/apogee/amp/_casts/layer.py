@@ -1,0 +1,131 @@
+"""Installing and removing the one layer of casts."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any, Iterable, Iterator
+
+import torch
+
+from apogee.amp._casts import compilers, displaced, rules, table
+from apogee.amp._casts.patching import assign, wrap
+from apogee.amp._casts.recurrent import wrap_recurrent
+from apogee.amp._casts.rules import Rule
+from apogee.amp._casts.switch import switch
+
+_undo = ExitStack()
+_registered: dict[tuple[int, str], tuple[Any, str, Rule]] = {}
+
+
+def install(
+    device_types: Iterable[str],
+    half_dtype: torch.dtype = torch.float16,
+    *,
+    allow_banned: bool = False,
+    verbose: bool = False,
+) -> None:
+    """Cast the floating tensors of these device types, in every thread. Replaces an earlier layer."""
+    if half_dtype not in (torch.float16, torch.bfloat16):
+        raise ValueError(f"half_dtype must be torch.float16 or torch.bfloat16, not {half_dtype!r}.")
+    device_types = (device_types,) if isinstance(device_types, str) else tuple(sorted(device_types))
+    uninstall()
+    compilers.index_originals()
+    with ExitStack() as undo:
+        for owner, name, rule in _plan():
+            wrap(undo, owner, name, rule)
+        wrap_recurrent(undo)
+        _avoid_fused_transformers(undo)
+        # TorchScript needs the overloads of `F.interpolate`, and files them under its name.
+        wrap(undo, vars(torch.jit._script), "_get_overloads", displaced.under_own_name)
+        settings = compilers.cache_settings()
+        if settings is not None:
+            assign(undo, settings, "cache_key_tag", f"{settings.cache_key_tag} amp {device_types} {half_dtype}")
+        _undo.push(undo.pop_all())
+    switch.device_types, switch.half = device_types, half_dtype
+    switch.allow_banned, switch.verbose = allow_banned, verbose
+    switch.on = True
+
+
+def uninstall(forget_registrations: bool = False) -> None:
+    """Put back everything that `install` replaced."""
+    switch.on = False
+    _undo.close()
+    if forget_registrations:
+        _registered.clear()
+
+
+def register_half_function(module: Any, name: str) -> None:
+    """Give `module.name` the rule of `half_function` whenever casts are active."""
+    _register(module, name, rules.half_function)
+
+
+def register_float_function(module: Any, name: str) -> None:
+    """Give `module.name` the rule of `float_function` whenever casts are active."""
+    _register(module, name, rules.float_function)
+
+
+def register_promote_function(module: Any, name: str) -> None:
+    """Give `module.name` the rule of `promote_function` whenever casts are active."""
+    _register(module, name, rules.promote_function)
+
+
+def _register(owner: Any, name: str, rule: Rule) -> None:
+    if not callable(getattr(owner, name, None)):
+        raise ValueError(f"No function named {name} in module {owner}.")
+    if not isinstance(owner, ModuleType):
+        with ExitStack() as trial:  # what cannot be replaced must fail here, not in every later `install`
+            wrap(trial, owner, name, rule)
+    _registered[id(owner), name] = (owner, name, rule)
+    if switch.on:
+        install(switch.device_types, switch.half, allow_banned=switch.allow_banned, verbose=switch.verbose)
+
+
+def _plan() -> list[tuple[Any, str, Rule]]:
+    """One rule for each function."""
+    plan = {
+        (id(overrides.owner), name): (overrides.owner, name, rule)
+        for overrides in table.TABLE
+        for name, rule in _listed_rules(overrides)
+        if hasattr(overrides.owner, name)
+    }
+    for key, (owner, name, rule) in _registered.items():
+        # A listed rule leaves no mix to promote.
+        if rule is not rules.promote_function or key not in plan:
+            plan[key] = (owner, name, rule)
+    return list(plan.values())
+
+
+def _listed_rules(overrides: table.Overrides) -> Iterator[tuple[str, Rule]]:
+    for name in overrides.to_half:
+        yield name, rules.half_kernel
+    for name in overrides.to_float:
+        if name == "cross_entropy":
+            yield name, rules.float_cross_entropy
+        else:
+            yield name, rules.float_by_keyword if name in table.WIDENS_AS_IT_READS else rules.float_function
+        yield name + "_", rules.float_in_place
+    for name in overrides.promote:
+        if name in table.AUGMENTED_OPERATORS:
+            yield name, rules.promote_augmented
+        else:
+            yield name, rules.promote_operator if name in table.OPERATORS_THAT_PROMOTE else rules.promote_function
+    for name in overrides.promote_sequence:
+        if name not in table.PROMOTES_SEQUENCES:
+            yield name, rules.promote_function
+    for name, message in overrides.banned:
+        yield name, rules.banned(message)
+    if overrides.owner is torch.Tensor:
+        for name in overrides.to_half + overrides.promote:
+            if name not in table.MIXES_IN_PLACE:
+                yield name + "_", rules.match_self
+
+
+def _avoid_fused_transformers(undo: ExitStack) -> None:
+    """In evaluation, torch may run a whole attention or encoder layer as one operator, out of the wrappers' reach."""
+    settings = getattr(torch.backends, "mha", None)
+    if settings is not None:
+        undo.callback(settings.set_fastpath_enabled, settings.get_fastpath_enabled())
+        settings.set_fastpath_enabled(False)
+    elif hasattr(torch, "_transformer_encoder_layer_fwd"):
+        wrap(undo, torch, "_transformer_encoder_layer_fwd", rules.float_function)
