@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from apogee.kernels.scalars import scalar
+from apogee.kernels.scalars import plus_decay, scalar
 from apogee.kernels.table import Shape, launch, load, locate, store, tile_at
 from apogee.runtime.launcher import Kernel
 from apogee.runtime.rules import AdagradRule
@@ -24,11 +24,11 @@ def adagrad_kernel(
             grad = load(grads, tile, MASKED, FLOAT)
             param = load(params, tile, MASKED, FLOAT)
             if not DECOUPLED:
-                grad += decay * param
+                grad = plus_decay(grad, decay, param)
             squares = load(sums, tile, MASKED, FLOAT) + grad * grad
             change = grad / (tl.sqrt(squares) + eps)
             if DECOUPLED:
-                change += decay * param
+                change = plus_decay(change, decay, param)
             store(params, tile, param - lr * change, MASKED)
             store(sums, tile, squares, MASKED)
 

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from apogee.kernels.scalars import row_scalar, scalar, with_stride
+from apogee.kernels.scalars import plus_decay, row_scalar, scalar, with_stride
 from apogee.runtime.rules import MomentRule, Scalar
 
 
@@ -60,7 +60,7 @@ def read_rule(
 def advance_moments(grad, param, exp_avg, exp_avg_sq, rule, DECOUPLED: tl.constexpr):
     beta1, grad_weight, beta2, square_weight, _, _, _, decay = rule
     if not DECOUPLED:
-        grad += decay * param
+        grad = plus_decay(grad, decay, param)
     return beta1 * exp_avg + grad_weight * grad, beta2 * exp_avg_sq + square_weight * grad * grad
 
 
@@ -69,5 +69,5 @@ def direction(param, exp_avg, exp_avg_sq, rule, DECOUPLED: tl.constexpr):
     _, _, _, _, unbias1, unbias2, eps, decay = rule
     update = exp_avg * unbias1 / (tl.sqrt(exp_avg_sq * unbias2) + eps)
     if DECOUPLED:
-        update += decay * param
+        update = plus_decay(update, decay, param)
     return update

@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from apogee.kernels.moments import moment_args, read_rule
-from apogee.kernels.scalars import scalar
+from apogee.kernels.scalars import plus_decay, scalar
 from apogee.kernels.table import Shape, launch, load, locate, store, tile_at
 from apogee.runtime.launcher import Kernel
 from apogee.runtime.rules import MomentRule, PerTensor
@@ -32,9 +32,9 @@ def novograd_kernel(
             exp_avg = momentum * load(exp_avgs, tile, MASKED, FLOAT)
             if DECOUPLED:
                 exp_avg += weight * grad
-                change = exp_avg * unbias1 / denominator + weight_decay * param
+                change = plus_decay(exp_avg * unbias1 / denominator, weight_decay, param)
             else:
-                exp_avg += weight * (grad / denominator + weight_decay * param)
+                exp_avg += weight * plus_decay(grad / denominator, weight_decay, param)
                 change = exp_avg * unbias1
             store(params, tile, param - lr * change, MASKED)
             store(exp_avgs, tile, exp_avg, MASKED)

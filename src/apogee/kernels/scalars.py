@@ -31,6 +31,12 @@ def scalar(value, FLOAT: tl.constexpr):
 
 
 @triton.jit
+def plus_decay(values, decay, param):
+    """values + decay * param, where a decay of zero adds nothing even to an infinite parameter, such as a mask."""
+    return tl.where(decay != 0, values + decay * param, values)
+
+
+@triton.jit
 def is_set(flag_ptr):
     if flag_ptr is None:
         answer = tl.program_id(0) < 0

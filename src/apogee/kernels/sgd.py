@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from apogee.kernels.scalars import is_set, scalar
+from apogee.kernels.scalars import is_set, plus_decay, scalar
 from apogee.kernels.table import Shape, launch, load, locate, rounded, store, tile_at
 from apogee.runtime.launcher import Kernel
 from apogee.runtime.rules import GradControl, SgdRule
@@ -29,14 +29,14 @@ def sgd_kernel(
             change = load(grads, tile, MASKED, FLOAT) * scale
             param = load(params, tile, MASKED, FLOAT)
             if not DECAY_AFTER_MOMENTUM:
-                change += decay * param
+                change = plus_decay(change, decay, param)
             if buffers is not None:
                 buffer = momentum * load(buffers, tile, MASKED, FLOAT) + grad_weight * change
                 buffer = tl.where(first_run, change, buffer)
                 store(buffers, tile, buffer, MASKED)
                 change = change + momentum * buffer if NESTEROV else buffer
             if DECAY_AFTER_MOMENTUM:
-                change += decay * param
+                change = plus_decay(change, decay, param)
             change *= lr
             if params.dtype.element_ty == tl.float16:
                 change = rounded(change, params)  # as Apex does; float16 runs drift from torch's otherwise

@@ -14,7 +14,18 @@ from apogee.ops.dispatch import to_device
 from apogee.ops.plan import Plan
 from apogee.ops.vector_norm import global_norm, home_device
 from apogee.optim import _checkpoint
-from apogee.optim._cohort import Cohort, Group, Members, State, has_none, parameter_name, plan_for, split, state_columns
+from apogee.optim._cohort import (
+    Cohort,
+    Group,
+    Members,
+    State,
+    check_hyperparameters,
+    has_none,
+    parameter_name,
+    plan_for,
+    split,
+    state_columns,
+)
 from apogee.optim._device_scalars import DeviceScalars
 from apogee.optim._masters import MasterWeights
 from apogee.optim._scaling import LossScaling
@@ -63,6 +74,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     _device_keys: tuple[str, ...] = ()  # the group entries that are tensors on the device
     _uses_masters = False
+    _model_of: dict[int, Tensor] | None = None  # under amp the groups hold masters: their model weights, by id
     _always_measures = False
     _clipping_limit: Scalar | None = None
     _overflow_flag: Tensor | None = None
@@ -123,6 +135,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _group_members(self, index: int) -> Members:
         params = self.param_groups[index]["params"]
         members = Members(range(len(params)), params, tuple(map(_GRAD, params)), params)
+        if self._model_of:
+            return members._replace(copies=list(map(self._model_of.get, map(id, params))))
         if not self._uses_masters:
             return members
         masters = self._master_weights.groups[index]["params"]
@@ -133,6 +147,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return members._replace(weights=weights, copies=copies)
 
     def _gather_cohorts(self, index: int, states_of: Reader, fresh: dict[Tensor, State]) -> list[Cohort]:
+        check_hyperparameters(f"param_groups[{index}]", self.param_groups[index])
         members = self._group_members(index)
         if has_none(members.grads):
             members = members.take([row for row, grad in enumerate(members.grads) if grad is not None])
@@ -155,7 +170,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _full_state(self, index: int, members: Members, row: int, state: State, fresh: dict[Tensor, State]) -> State:
         weight = members.weights[row]
-        missing = [key for key in self._STATE_KEYS if key not in state]
+        missing = [key for key in self._STATE_KEYS if state.get(key) is None]
         if not missing:
             return state
         if weight.dtype not in FLOATS:
@@ -210,17 +225,17 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _advance_groups(self, skip: Tensor | None) -> None:
         applied = skip.logical_not().reshape(()) if skip is not None and self._COUNTS_STEPS else None
-        for index, group in enumerate(self.param_groups):
+        for group in self.param_groups:
             if not group["params"]:
                 continue
             if "lr" in self._device_keys:
-                self._device_scalars.place(index, group, "lr", adopt=True)
+                self._device_scalars.place(group, "lr", adopt=True)
             if not self._COUNTS_STEPS:
                 continue
             if applied is None and "step" not in self._device_keys and not isinstance(group.get("step"), Tensor):
                 group["step"] = group.get("step", 0) + 1
             else:
-                step = self._device_scalars.place(index, group, "step")
+                step = self._device_scalars.place(group, "step")
                 step.add_(1 if applied is None else to_device(applied, step.device))
 
     def _moment_rule(self, group: Group, decoupled: bool, grad_averaging: bool = True) -> MomentRule:
@@ -247,13 +262,13 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
-        self._place_scalars(len(self.param_groups) - 1)
+        self._device_scalars.keep_only(self.param_groups)
+        self._place_scalars(self.param_groups[-1])
 
-    def _place_scalars(self, index: int) -> None:
-        group = self.param_groups[index]
+    def _place_scalars(self, group: Group, adopt: bool = False) -> None:
         for key in self._device_keys:
             if key in group and group["params"]:
-                self._device_scalars.place(index, group, key)
+                self._device_scalars.place(group, key, adopt)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """Without an argument: drop the gradients if `set_grad_none` is on, else do what torch does by default."""
@@ -276,11 +291,13 @@ class FusedOptimizer(torch.optim.Optimizer):
             result = hook(self, saved)
             saved = saved if result is None else result
         groups = _checkpoint.read_groups(saved, self.param_groups, self.defaults)
-        states = _checkpoint.read_states(saved, groups, self.state, self._STATE_KEYS, self._loaded_state_dtype)
+        states = _checkpoint.read_states(saved, groups, self._STATE_KEYS, self._loaded_state_dtype)
         _checkpoint.check_masters(saved, groups)
         self._adapt_loaded(groups, states)
         for group, loaded in zip(self.param_groups, groups):
             self._match_scalar_forms(group, loaded)
+        for group, loaded in zip(self.param_groups, groups):
+            self._place_scalars(group, adopt=True)  # its last chance to see a scheduler's `initial_lr`
             group.clear()  # in place: schedulers and wrappers may hold the dicts
             group.update(loaded)
         self.__setstate__({"state": defaultdict(dict, states), "param_groups": self.param_groups})
@@ -314,5 +331,5 @@ class FusedOptimizer(torch.optim.Optimizer):
         vars(self).setdefault("_device_scalars", DeviceScalars())
         vars(self).setdefault("_master_weights", MasterWeights())
         self._state_index = StateIndex()
-        for index in range(len(self.param_groups)):
-            self._place_scalars(index)
+        for group in self.param_groups:
+            self._place_scalars(group)

@@ -9,13 +9,14 @@ from typing import Any, Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from apogee.optim._cohort import Group, State, parameter_name
+from apogee.optim._cohort import Group, State, check_hyperparameters, parameter_name
 from apogee.runtime.tensors import compute_dtype
 
 MASTERS_KEY = "master_params"
 
 # Options of torch.optim that change the mathematics in ways that ours do not offer.
 _FOREIGN_OPTIONS = ("amsgrad", "maximize", "lr_decay")
+_TORCH_ONLY_KEYS = (*_FOREIGN_OPTIONS, "foreach", "fused", "capturable", "differentiable", "initial_accumulator_value")
 
 
 def read_groups(saved: Mapping[str, Any], groups: Sequence[Group], defaults: Mapping[str, Any]) -> list[Group]:
@@ -41,6 +42,9 @@ def read_groups(saved: Mapping[str, Any], groups: Sequence[Group], defaults: Map
                 raise ValueError(f"{name} has {option}={theirs[option]}, which this optimizer cannot continue.")
         present = {key: value for key, value in ours.items() if key in defaults or key == "param_names"}
         group = {**present, **copy.deepcopy(dict(theirs)), "params": ours["params"]}
+        if "foreach" in theirs:
+            group = {key: value for key, value in group.items() if key not in _TORCH_ONLY_KEYS}
+        check_hyperparameters(name, group, ValueError)
         _count_steps(name, group, theirs, saved["state"], defaults)
         loaded.append(group)
     return loaded
@@ -66,7 +70,6 @@ def _count_steps(
 def read_states(
     saved: Mapping[str, Any],
     groups: Sequence[Group],
-    present: Mapping[Tensor, State],
     keys: Sequence[str],
     dtype_for: Callable[[Tensor], torch.dtype],
 ) -> dict[Any, State]:
@@ -74,16 +77,17 @@ def read_states(
     states, unclaimed = {}, dict(saved["state"])
     for index, (theirs, ours) in enumerate(zip(saved["param_groups"], groups)):
         for position, (key, param) in enumerate(zip(theirs["params"], ours["params"])):
-            state = {k: v for k, v in unclaimed.pop(key, {}).items() if v is not None and k != "step"}
+            state = {k: v for k, v in unclaimed.pop(key, {}).items() if v is not None}
+            if "step" not in theirs:  # torch's count, which has moved to the group
+                state.pop("step", None)
             if not state:
                 continue
             name, owner = f"state_dict['state'][{key!r}]", parameter_name(index, position)
             for needed in keys:
                 if needed not in state:
                     raise ValueError(f"{name}, for {owner}, has no {needed!r}. Is it another kind of optimizer's?")
-                # Clients may keep flat state for a shaped parameter.
-                model = present.get(param, {}).get(needed)
-                model = model if isinstance(model, Tensor) and model.shape == state[needed].shape else param
+                is_flat = state[needed].shape == (param.numel(),) != param.shape  # as some clients keep it
+                model = param.detach().new_empty(param.numel()) if is_flat else param
                 require_shape(f"{name}[{needed!r}]", state[needed], owner, model)
                 widest = compute_dtype([param.dtype])
                 dtype = torch.promote_types(state[needed].dtype, dtype_for(param))

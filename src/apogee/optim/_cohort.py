@@ -43,6 +43,16 @@ def parameter_name(group_index: int, position: int) -> str:
     return f"param_groups[{group_index}]['params'][{position}]"
 
 
+def check_hyperparameters(name: str, group: Group, error: type[Exception] = TypeError) -> None:
+    for key in ("lr", "betas", "eps", "weight_decay", "momentum", "dampening", "step"):
+        entry = group.get(key, 0.0)
+        if type(entry) is float:
+            continue
+        values = entry if key == "betas" and isinstance(entry, (tuple, list)) and len(entry) == 2 else [entry]
+        if not all(x.numel() == 1 if isinstance(x, Tensor) else hasattr(x, "__float__") for x in values):
+            raise error(f"{name}[{key!r}] is {entry!r}; it takes numbers, or tensors of one element.")
+
+
 def has_none(values: Sequence[Any]) -> bool:
     return type(None) in set(map(type, values))  # `None in values` would call Tensor.__eq__
 
@@ -50,9 +60,10 @@ def has_none(values: Sequence[Any]) -> bool:
 def state_columns(states: Sequence[State], keys: Sequence[str]) -> list[Sequence[Tensor]] | None:
     """The tensors for each key, or None if one is missing."""
     try:
-        return [tuple(map(operator.itemgetter(key), states)) for key in keys]
+        columns: list[Sequence[Tensor]] = [tuple(map(operator.itemgetter(key), states)) for key in keys]
     except KeyError:
         return None
+    return None if has_none(columns[0]) else columns  # torch's SGD marks a missing buffer with None
 
 
 def split(members: Members, tags: Sequence[Hashable] | None) -> list[tuple[Hashable, Members]]:

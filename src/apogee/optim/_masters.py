@@ -12,22 +12,39 @@ from apogee.portable import scale
 from apogee.runtime.tensors import compute_dtype
 
 
+class WriteWatch:
+    """Notices any write to parameters that autograd sees, and when a parameter or its memory is replaced."""
+
+    def __init__(self) -> None:
+        self._places: list[Any] = []
+        self._accepted: list[Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WriteWatch, ()  # a copy has other parameters
+
+    def changed(self, lists: Sequence[Sequence[Tensor]]) -> bool:
+        self._places = [(list(map(id, params)), list(map(Tensor.data_ptr, params))) for params in lists]
+        return self._stamp(lists) != self._accepted
+
+    def accept(self, lists: Sequence[Sequence[Tensor]]) -> None:
+        """The writes since `changed` are our own."""
+        self._accepted = self._stamp(lists)
+
+    def _stamp(self, lists: Sequence[Sequence[Tensor]]) -> list[Any]:
+        return [self._places, [param._version for params in lists for param in params]]
+
+
 class MasterWeights:
     """`groups` has one {'params': [...]} for each parameter group, with a master or None for each parameter."""
 
     def __init__(self) -> None:
         self.groups: list[Group] = []
         self._owners: list[list[Tensor]] = []
-        self._seen: list[Any] = []  # the stamps at the last `align`
-        self._stamps: list[Any] = []  # those for which the masters are known to be right
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_stamps": []}
+        self._watch = WriteWatch()
 
     def align(self, param_groups: Sequence[Group], wanted: Callable[[Tensor], bool], refresh: bool = True) -> None:
         """Give each wanted parameter a master, and with `refresh` take over what others wrote to the parameters."""
-        self._seen = _stamps(param_groups)
-        if self._seen == self._stamps:
+        if not self._watch.changed([group["params"] for group in param_groups]):
             return
         known = {
             id(owner): master
@@ -50,11 +67,12 @@ class MasterWeights:
 
     def replace(self, param_groups: Sequence[Group], groups: list[Group]) -> None:
         """Take a client's own lists of masters."""
-        self.groups, self._owners, self._stamps = groups, [list(group["params"]) for group in param_groups], []
+        self.groups, self._owners = groups, [list(group["params"]) for group in param_groups]
+        self._watch = WriteWatch()
 
     def trust(self, param_groups: Sequence[Group]) -> None:
         """After `align` and a step, the parameters are what the masters round to."""
-        self._stamps = [(*stamp[:2], _versions(group["params"])) for stamp, group in zip(self._seen, param_groups)]
+        self._watch.accept([group["params"] for group in param_groups])
 
     def load(self, saved: Sequence[Sequence[Tensor | None]] | None) -> None:
         """Take the saved masters, and the parameters themselves where there are none."""
@@ -65,20 +83,10 @@ class MasterWeights:
                 )
                 if master is not None:
                     master.copy_((param if value is None else value).detach())
-        self._stamps = []  # the model may get its weights before or after
+        self._watch = WriteWatch()  # the model may get its weights before or after
 
 
 def _master_of(param: Tensor, known: Tensor | None) -> Tensor:
     if known is not None and known.numel() == param.numel() and known.device == param.device:
         return known
     return param.detach().to(compute_dtype([param.dtype]), copy=True)
-
-
-def _stamps(param_groups: Sequence[Group]) -> list[Any]:
-    """Changes with any write that autograd sees, and when a parameter or its memory is replaced."""
-    lists = [group["params"] for group in param_groups]
-    return [(list(map(id, params)), list(map(Tensor.data_ptr, params)), _versions(params)) for params in lists]
-
-
-def _versions(params: Sequence[Tensor]) -> list[int]:
-    return [param._version for param in params]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Hashable, Mapping, Sequence
+from typing import Any, Hashable, List, Mapping, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from apogee.optim._base import FusedOptimizer, Params, refuse_amsgrad
 from apogee.optim._cohort import Cohort, Group, Members, State
 from apogee.runtime.rules import GradControl, Scalar
 from apogee.runtime.tensors import compute_dtype
+
+Owners = List[Tuple[int, Tensor]]  # the position and the parameter behind each entry of a vector
 
 
 class FusedNovoGrad(FusedOptimizer):
@@ -32,7 +34,7 @@ class FusedNovoGrad(FusedOptimizer):
     """
 
     _STATE_KEYS = ("exp_avg",)
-    _SETTINGS = ("moment_mode",)
+    _SETTINGS = ("moment_mode", "_norm_owners")
 
     moment_mode = 1
     multi_tensor_novograd = staticmethod(amp_c_updates.multi_tensor_novograd)
@@ -57,6 +59,11 @@ class FusedNovoGrad(FusedOptimizer):
         adam = dict(lr=lr, bias_correction=bias_correction, betas=betas, eps=eps, weight_decay=weight_decay)
         super().__init__(params, dict(adam, grad_averaging=grad_averaging, norm_type=norm_type, init_zero=init_zero))
 
+    @property
+    def _owners(self) -> dict[int, tuple[Any, list[Owners]]]:
+        """For each group's index: its list of vectors, and their owners."""
+        return vars(self).setdefault("_norm_owners", {})
+
     def _state_dtype(self, weight: Tensor) -> torch.dtype:
         return weight.dtype
 
@@ -68,7 +75,13 @@ class FusedNovoGrad(FusedOptimizer):
                 f"FusedNovoGrad only support l2/inf norm now. param_groups[{index}]['norm_type'] is "
                 f"{group['norm_type']!r}; pass 2, or 0 for the largest magnitude."
             )
-        tags = [_Slot(*pair) for pair in enumerate(_tracked(index, group, self.state, RuntimeError))]
+        vectors, owners = self._owners.get(index, (None, []))
+        if vectors is None or vectors is not group.get("exp_avg_sq"):
+            owners = _infer_owners(index, group, self.state, RuntimeError)
+        if any(_slot_of(param) != number for number in range(2) for _, param in owners[number]):
+            owners = _refile(group["exp_avg_sq"], owners)
+            self._owners[index] = (group["exp_avg_sq"], owners)
+        tags = [_Slot(number, _locate(number, owners[number], group, self.state), owners) for number in range(2)]
         return [tags[_slot_of(param)] for param in members.params]
 
     def _update_cohort(self, cohort: Cohort, control: GradControl) -> None:
@@ -77,6 +90,9 @@ class FusedNovoGrad(FusedOptimizer):
         totals = novograd.measure(cohort.plan, device, maximum)
         vectors = group.setdefault("exp_avg_sq", [torch.zeros(0, dtype=torch.float32, device=device) for _ in range(2)])
         rule = self._moment_rule(group, bool(self.moment_mode), group["grad_averaging"])
+        source = {position: row for row, position in enumerate([*positions, *slot.positions]) if position is not None}
+        slot.owners[slot.number] = [(position, group["params"][position]) for position in sorted(source)]
+        self._owners[cohort.group_index] = (vectors, slot.owners)
         if positions == slot.positions:
             novograd.update(cohort.plan, rule, vectors[slot.number], totals, maximum)
             return
@@ -84,7 +100,6 @@ class FusedNovoGrad(FusedOptimizer):
         first = torch.zeros_like(totals) if group["init_zero"] else totals if maximum else totals.sqrt()
         known = vectors[slot.number]
         pool = torch.cat([part.to(device, compute_dtype([first.dtype, known.dtype])) for part in (first, known)])
-        source = {position: row for row, position in enumerate(positions + slot.positions)}
         used = index_tensor([source[position] for position in positions], device)
         norms = pool[used]
         novograd.update(cohort.plan, rule, norms, totals, maximum)
@@ -94,32 +109,63 @@ class FusedNovoGrad(FusedOptimizer):
 
     def _adapt_loaded(self, groups: list[Group], states: dict[Any, State]) -> None:
         for index, group in enumerate(groups):
-            _tracked(index, group, states, ValueError)
+            _infer_owners(index, group, states, ValueError)
             if "exp_avg_sq" in group and group["params"]:
                 group["exp_avg_sq"] = [vector.to(group["params"][0].device) for vector in group["exp_avg_sq"]]
 
 
 class _Slot:
-    def __init__(self, number: int, positions: list[int]) -> None:
-        self.number, self.positions = number, positions
+    """One of a group's two vectors. `positions` says whose norm each entry is; None if nobody's any more."""
+
+    def __init__(self, number: int, positions: list[int | None], owners: list[Owners]) -> None:
+        self.number, self.positions, self.owners = number, positions, owners
 
 
 def _slot_of(param: Tensor) -> int:
     return 0 if param.element_size() == 2 else 1
 
 
-def _tracked(index: int, group: Group, states: Mapping[Tensor, State], error: type[Exception]) -> list[list[int]]:
-    """For each of the two vectors, the positions of the parameters that it has entries for."""
-    positions: list[list[int]] = [[], []]
+def _has_state(param: Tensor, states: Mapping[Tensor, State]) -> bool:
+    return states.get(param, {}).get("exp_avg") is not None
+
+
+def _locate(number: int, owners: Owners, group: Group, states: Mapping[Tensor, State]) -> list[int | None]:
+    """Where the owners are now. One that was replaced, as by a master, leaves its norm to its successor."""
+    now = {id(param): position for position, param in enumerate(group["params"])}
+    known = {id(param) for _, param in owners}
+    found: list[int | None] = []
+    for position, owner in owners:
+        position = now.get(id(owner), position)
+        heir = group["params"][position] if position < len(group["params"]) else None
+        inherits = heir is not None and (heir is owner or id(heir) not in known)
+        found.append(position if inherits and _slot_of(heir) == number and _has_state(heir, states) else None)  # type: ignore[arg-type]
+    return found
+
+
+def _refile(vectors: list[Tensor], owners: list[Owners]) -> list[Owners]:
+    """Move the norms of parameters whose dtype has changed to the other vector."""
+    pool, everyone = torch.cat(vectors), owners[0] + owners[1]
+    rows = sorted(range(len(everyone)), key=lambda row: everyone[row][0])
+    chosen = [[row for row in rows if _slot_of(everyone[row][1]) == number] for number in range(2)]
+    vectors[:] = [pool[each] for each in chosen]
+    return [[everyone[row] for row in each] for each in chosen]
+
+
+def _infer_owners(index: int, group: Group, states: Mapping[Tensor, State], error: type[Exception]) -> list[Owners]:
+    """For vectors that come from a checkpoint: their entries are for the parameters with state, in order."""
+    owners: list[Owners] = [[], []]
     if "exp_avg_sq" not in group:
-        return positions
+        return owners
     for position, param in enumerate(group["params"]):
-        if states.get(param, {}).get("exp_avg") is not None:
-            positions[_slot_of(param)].append(position)
+        if _has_state(param, states):
+            owners[_slot_of(param)].append((position, param))
     sizes = [len(vector) for vector in group["exp_avg_sq"]]
-    if sizes != [len(slot) for slot in positions]:
+    everyone = sorted(owners[0] + owners[1], key=lambda owner: owner[0])
+    if sorted(sizes) == [0, len(everyone)]:  # all in one vector, whatever their dtypes are by now
+        return [everyone if size else [] for size in sizes]
+    if sizes != [len(slot) for slot in owners]:
         raise error(
             f"param_groups[{index}]['exp_avg_sq'] has {sizes} norms for 16-bit and wider parameters, "
-            f"but {[len(slot) for slot in positions]} such parameters have state."
+            f"but {[len(slot) for slot in owners]} such parameters have state."
         )
-    return positions
+    return owners

@@ -99,6 +99,13 @@ class FusedSGD(FusedOptimizer):
     def _wants_master(self, param: Tensor) -> bool:
         return self._uses_masters and param.element_size() == 2
 
+    def _group_members(self, index: int) -> Members:
+        members = super()._group_members(index)
+        if self.materialize_master_grads or not self._model_of:
+            return members
+        grads = [grad if model is None else model.grad for grad, model in zip(members.grads, members.copies)]
+        return members._replace(grads=grads)
+
     def _pending_scale(self) -> float:
         return 1.0 / self.most_recent_scale
 
@@ -112,6 +119,12 @@ class FusedSGD(FusedOptimizer):
         group, first_run = cohort.group, cohort.tag
         if first_run is True and control.skip is not None:
             first_run = torch.ones((), dtype=torch.int32, device=control.skip.device)
+        elif isinstance(first_run, Tensor):
+            sharers = sum(state.get(_FIRST_RUN) is first_run for state in self.state.values())
+            first_run = (
+                first_run.clone() if sharers > len(cohort.members.params) else first_run
+            )  # some sit this one out
+        if first_run is not cohort.tag:
             for param in cohort.members.params:
                 self.state[param][_FIRST_RUN] = first_run
         values = (group["lr"], group["momentum"], group["dampening"], group["weight_decay"])

@@ -100,7 +100,7 @@ class Batch:
 
 def factor_is(factor: Any, value: float) -> bool:
     """Whether `factor` is known to equal `value`, without asking a device."""
-    return isinstance(factor, float) and factor == value
+    return isinstance(factor, (float, int)) and factor == value
 
 
 def norm(tensor: Tensor, order: float) -> Tensor:

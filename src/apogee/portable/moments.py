@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from apogee.portable.batch import Batch, Operand
+from apogee.portable.batch import Batch, Operand, factor_is
 from apogee.runtime.rules import MomentRule, Scalar
 
 
@@ -24,4 +24,4 @@ def direction(param: Batch, exp_avg: Batch, exp_avg_sq: Batch, rule: MomentRule,
     """(m / c1) / (sqrt(v / c2) + eps), plus the decoupled decay."""
     root = bias_correction(rule.beta2, rule) ** 0.5
     update = (exp_avg / exp_avg_sq.sqrt_plus(rule.eps * root)).mul_(root / bias_correction(rule.beta1, rule))
-    return update.add_(param, decay) if rule.decoupled else update
+    return update.add_(param, decay) if rule.decoupled and not factor_is(decay, 0) else update

@@ -50,7 +50,8 @@ class Kernel:
         if programs == 0:
             return
         if device.type == "cpu":
-            self.function[(programs,)](*args)
+            numbers = (int(x) if type(x) is bool and i in self._variable_positions else x for i, x in enumerate(args))
+            self.function[(programs,)](*numbers)  # in Triton's interpreter, which takes bools as constants only
         elif device.index == torch.cuda.current_device():
             self._launch_here(programs, device, args, warps, double)
         else:
@@ -81,7 +82,7 @@ class Kernel:
             arg = args[position]
             if type(arg) is float:
                 traits[position] = float
-            elif type(arg) is int:
+            elif type(arg) in (int, bool):
                 traits[position] = -(2**31) <= arg < 2**31
             elif arg is not None:
                 values[position] = address = arg.data_ptr()

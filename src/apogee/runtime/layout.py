@@ -45,6 +45,7 @@ class Layout:
         self.not_float: list[tuple[int, int]] = []
         self.all_plain = True
         self._describe = describe
+        self._places: set[tuple[int, int]] = set()  # (column, address)
         self._kernels_on: dict[torch.device, bool] = {}
         sections: dict[tuple[Path, torch.device, tuple[torch.dtype, ...]], Section] = {}
         for index, row in enumerate(zip(*lists)):
@@ -55,7 +56,7 @@ class Layout:
             sections[key].rows.append(index)
             sections[key].sizes.append(row[0].numel())
         self.sections = list(sections.values())
-        del self._describe  # it may refer to an optimizer, which a cached layout must not keep alive
+        del self._describe, self._places  # a cached layout must not keep a caller's objects alive
 
     def _check(self, index: int, row: Sequence[Tensor]) -> None:
         describe, first = self._describe, row[0]
@@ -85,6 +86,11 @@ class Layout:
         if not all(plain):
             self.all_plain = False
             return self._single(plain.index(False), index, "is not an ordinary dense tensor")
+        places = [(column, tensor.data_ptr()) for column, tensor in enumerate(row) if tensor.numel()]
+        repeated = [column for column, address in places if (column, address) in self._places]
+        self._places.update(places)
+        if repeated:  # side by side, the two rows would race
+            return self._single(repeated[0], index, "appears twice in its list")
         if uneven:
             return self._single(uneven[0], index, "has gaps or overlaps in memory")
         if self.not_float and self.not_float[-1][1] == index:

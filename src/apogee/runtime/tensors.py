@@ -10,7 +10,8 @@ from torch import Tensor
 
 from apogee.runtime import versions
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32, torch.float64)
 
 _overrides_operators = functools.lru_cache(maxsize=64)(versions.overrides_operators)
 
