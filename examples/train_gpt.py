@@ -9,13 +9,14 @@ import contextlib
 import sys
 import time
 from pathlib import Path
-from typing import Callable, NamedTuple
+from typing import Callable, ContextManager, NamedTuple, Tuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import trange
 
+from apex import amp
 from apex.optimizers import FusedAdam
 
 
@@ -72,9 +73,11 @@ class GPT(nn.Module):
             if parameter.dim() > 1:
                 nn.init.normal_(parameter, std=0.02)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        """The mean loss in predicting `targets`."""
         x = self.blocks(self.tokens(tokens) + self.positions[: tokens.shape[1]])
-        return F.linear(self.norm(x), self.tokens.weight)
+        logits = F.linear(self.norm(x), self.tokens.weight).flatten(0, 1)
+        return F.cross_entropy(logits, targets.flatten(), reduction="none").float().mean()
 
 
 def read_text(path: Path | None) -> bytes:
@@ -99,26 +102,49 @@ def parameter_groups(model: nn.Module) -> list[dict]:
     ]
 
 
-def apex_trainer(model: nn.Module, lr: float) -> tuple[torch.optim.Optimizer, Callable[[Tensor], None]]:
+Trainer = Tuple[torch.optim.Optimizer, Callable[[Tensor], None]]  # and what turns a loss into an update
+
+
+def apex_trainer(model: nn.Module, lr: float, level: str | None) -> Trainer:
     optimizer = FusedAdam(parameter_groups(model), lr=lr, betas=(0.9, 0.95), max_grad_norm=MAX_GRAD_NORM)
+    amp.register_half_function(F, "gelu")  # O1's table would widen the model's largest activations, for no gain
+    model, optimizer = amp.initialize(model, optimizer, enabled=level is not None, opt_level=level, verbosity=0)
 
     def learn(loss: Tensor) -> None:
-        loss.backward()
+        with amp.scale_loss(loss, optimizer) as scaled_loss:
+            scaled_loss.backward()
         optimizer.step()
 
     return optimizer, learn
 
 
-def baseline_trainer(model: nn.Module, lr: float) -> tuple[torch.optim.Optimizer, Callable[[Tensor], None]]:
+def baseline_trainer(model: nn.Module, lr: float, level: str | None) -> Trainer:
     fastest = {"fused": True} if torch.__version__ >= "2.4" else {}
     optimizer = torch.optim.AdamW(parameter_groups(model), lr=lr, betas=(0.9, 0.95), **fastest)
+    scaler = torch.amp.GradScaler(model.positions.device.type) if level else None
 
     def learn(loss: Tensor) -> None:
-        loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
-        optimizer.step()
+        if scaler is None:
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
+            optimizer.step()
+        else:
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
+            scaler.step(optimizer)
+            scaler.update()
 
     return optimizer, learn
+
+
+def precision(args: argparse.Namespace, device: torch.device) -> ContextManager:
+    """Without --amp, bfloat16 on GPUs that have it. With it, the baseline is torch's own float16 recipe."""
+    if args.amp and args.baseline:
+        return torch.autocast(device.type, dtype=torch.float16)
+    if not args.amp and device.type == "cuda" and torch.cuda.get_device_capability() >= (8, 0):
+        return torch.autocast("cuda", dtype=torch.bfloat16)
+    return contextlib.nullcontext()
 
 
 def train(args: argparse.Namespace, text: bytes, device: torch.device) -> tuple[list[float], float]:
@@ -126,11 +152,10 @@ def train(args: argparse.Namespace, text: bytes, device: torch.device) -> tuple[
     size, on_gpu = SIZES[args.size], device.type == "cuda"
     torch.manual_seed(0)
     model = GPT(size).to(device)
-    optimizer, learn = (baseline_trainer if args.baseline else apex_trainer)(model, size.lr)
+    optimizer, learn = (baseline_trainer if args.baseline else apex_trainer)(model, size.lr, args.amp)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1.0, (step + 1) / 10))
     windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(device).unfold(0, size.context + 1, 1)
     starts = torch.randint(len(windows), (args.steps, size.batch)).to(device)
-    use_bfloat16 = on_gpu and torch.cuda.get_device_capability() >= (8, 0)
 
     def now() -> float:
         if on_gpu:
@@ -143,8 +168,8 @@ def train(args: argparse.Namespace, text: bytes, device: torch.device) -> tuple[
         if step == first_timed:
             started = now()
         batch = windows[starts[step]].long()
-        with torch.autocast("cuda", dtype=torch.bfloat16) if use_bfloat16 else contextlib.nullcontext():
-            loss = F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+        with precision(args, device):
+            loss = model(batch[:, :-1], batch[:, 1:])
         learn(loss)
         optimizer.zero_grad(set_to_none=True)
         schedule.step()
@@ -166,10 +191,13 @@ def main() -> None:
     parser.add_argument("--text", type=Path, metavar="FILE", help="in any encoding; default: Python's own manual")
     parser.add_argument("--steps", type=int, default=40, metavar="N")
     parser.add_argument("--size", choices=SIZES, default="tiny")
+    parser.add_argument("--amp", choices=["O1", "O2"], help="train in float16 with apex.amp at this level")
     parser.add_argument("--baseline", action="store_true", help="train with plain PyTorch instead")
     args = parser.parse_args()
     if args.steps < 1:
         sys.exit(f"error: --steps must be at least 1, not {args.steps}")
+    if args.amp and args.baseline and torch.__version__ < "2.3":
+        sys.exit("error: --baseline with --amp needs torch 2.3 or later")
     try:
         text = read_text(args.text)
     except OSError as error:

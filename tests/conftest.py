@@ -62,3 +62,12 @@ def mixed_paths(monkeypatch):
 
     monkeypatch.setattr("apogee.runtime.backend.fall_back", lambda reason: None)
     monkeypatch.setattr(layout, "_layouts", BoundedCache(2**16))
+
+
+@pytest.fixture(autouse=True)
+def no_amp_left_over():
+    yield
+    from apex import amp
+
+    amp.deinitialize()
+    vars(amp._amp_state).update(hard_override=False, allow_incoming_model_not_fp32=False, verbosity=1)

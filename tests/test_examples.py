@@ -3,7 +3,7 @@ import runpy
 
 import pytest
 
-from support.machine import ROOT, run_python
+from support.machine import ROOT, needs_half_on_this_device, run_python
 
 TRAIN_GPT = ROOT / "examples" / "train_gpt.py"
 
@@ -23,6 +23,20 @@ def test_training_learns_as_plain_pytorch_does():
     assert re.match(r"backend: (portable|triton), ", heading)
     assert first == baseline_first and last < first - 2
     assert last == pytest.approx(baseline_last, abs=0.05)
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@needs_half_on_this_device
+def test_training_under_amp_learns(level):
+    _, first, last = train_gpt("--amp", level, "--steps", 12)
+    assert first == pytest.approx(5.5, abs=0.1) and last < first - 1
+
+
+def test_the_shared_classifier_learns_all_three_views():
+    result = run_python(ROOT / "examples" / "shared_classifier.py", OMP_NUM_THREADS="1")
+    assert result.returncode == 0, result.stderr[-2000:]
+    assert "logits are torch.float16" in result.stdout
+    assert min(map(int, re.findall(r"(\d+)%", result.stdout.splitlines()[-1]))) >= 90
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])

@@ -1,6 +1,6 @@
 """Compile every kernel for the GPU generation in argv[1], with no GPU, and print a JSON report.
 
-The ops run on CPU tensors, with each launch turned into a compilation.
+The ops run on CPU tensors, with each launch turned into a compilation. argv[2] may name one family of ops.
 """
 
 import importlib
@@ -50,7 +50,10 @@ def compile_instead(kernel, programs, device, *args, warps, double=False):
 if __name__ == "__main__":
     backend.uses_kernels = lambda device: True
     Kernel.launch = compile_instead
-    launch_everything(torch.device("cpu"))
+    if len(sys.argv) > 2:
+        importlib.import_module("support.launch_" + sys.argv[2]).launch(torch.device("cpu"))
+    else:
+        launch_everything(torch.device("cpu"))
     modules = [
         importlib.import_module(m.name) for m in pkgutil.walk_packages(apogee.kernels.__path__, "apogee.kernels.")
     ]

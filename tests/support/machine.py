@@ -21,6 +21,11 @@ def needs_torch(*version):
     return pytest.mark.skipif(version > TORCH, reason=f"needs torch {'.'.join(map(str, version))}")
 
 
+needs_half_on_this_device = pytest.mark.skipif(
+    not HAS_GPU and TORCH < (2, 2), reason="this torch cannot run a float16 model on a CPU"
+)
+
+
 def run_python(*args, **variables):
     """Run Python in a process of its own, free of the settings that the tests made."""
     environment = {k: v for k, v in os.environ.items() if k not in ("TRITON_INTERPRET", "APOGEE_BACKEND")}

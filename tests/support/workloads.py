@@ -1,5 +1,8 @@
 """Calls that between them launch every kernel. Results are not looked at: the callers study the kernels."""
 
+import importlib
+from pathlib import Path
+
 import torch
 
 import amp_C
@@ -25,4 +28,7 @@ def launch_multi_tensor(device):
 
 
 def launch_everything(device):
+    """Each other op family has a module `support/launch_<family>.py` with a function `launch(device)`."""
     launch_multi_tensor(device)
+    for path in sorted(Path(__file__).parent.glob("launch_*.py")):
+        importlib.import_module("support." + path.stem).launch(device)

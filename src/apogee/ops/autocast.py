@@ -11,17 +11,15 @@ from torch import Tensor
 from apogee.runtime.versions import autocast_dtype
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Apply `function` to the tensors inside lists, tuples and mappings, which keep their types."""
-    if isinstance(value, Tensor):
-        return function(value)
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `function` to all that is inside lists, tuples and mappings, which keep their types."""
     if isinstance(value, (list, tuple)):
-        items = [map_tensors(function, item) for item in value]
+        items = [map_leaves(function, item) for item in value]
         if all(new is old for new, old in zip(items, value)):
             return value
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, Mapping):
-        mapped = {key: map_tensors(function, item) for key, item in value.items()}
+        mapped = {key: map_leaves(function, item) for key, item in value.items()}
         changed = {key: item for key, item in mapped.items() if item is not value[key]}
         if not changed:
             return value
@@ -31,7 +29,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
         for key, item in changed.items():
             result[key] = item
         return result
-    return value
+    return function(value)
 
 
 def cast_if_autocast_enabled(*args: Any) -> tuple[Any, ...]:
@@ -40,8 +38,8 @@ def cast_if_autocast_enabled(*args: Any) -> tuple[Any, ...]:
     if dtype is None:
         return args
 
-    def cast(tensor: Tensor) -> Tensor:
-        eligible = tensor.is_cuda and tensor.is_floating_point() and tensor.dtype is not torch.float64
-        return tensor.to(dtype) if eligible else tensor
+    def cast(leaf: Any) -> Any:
+        eligible = isinstance(leaf, Tensor) and leaf.is_cuda and leaf.is_floating_point()
+        return leaf.to(dtype) if eligible and leaf.dtype is not torch.float64 else leaf
 
-    return map_tensors(cast, args)
+    return map_leaves(cast, args)

@@ -9,9 +9,9 @@ import warnings
 
 import torch
 
-from apogee.cli.bench import optimizers, report, runner
+from apogee.cli.bench import amp, optimizers, report, runner
 
-SUITES = (optimizers.jobs,)
+SUITES = (optimizers.jobs, amp.jobs)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

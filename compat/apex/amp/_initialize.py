@@ -1,0 +1,1 @@
+from apogee.amp._model import O2StateDictHook, applier, to_type

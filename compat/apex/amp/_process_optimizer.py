@@ -1,0 +1,1 @@
+from apogee.amp._stash import AmpOptimizerState

@@ -1,0 +1,9 @@
+from apogee.amp import (
+    float_function,
+    half_function,
+    init,
+    promote_function,
+    register_float_function,
+    register_half_function,
+    register_promote_function,
+)

@@ -1,0 +1,1 @@
+from apogee.amp._handle import OptimWrapper

@@ -1,0 +1,1 @@
+from apogee.amp._scaler import LossScaler

@@ -1,0 +1,218 @@
+"""The methods that `initialize` puts on an optimizer."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from apogee.amp import _gradients, _methods
+from apogee.amp._backward import finish_backward
+from apogee.amp._casts import disable_casts
+from apogee.amp._scaler import LossScaler
+from apogee.amp._stash import Stash, recast_state
+from apogee.amp._state import maybe_print
+from apogee.optim import FusedAdam, FusedLAMB, FusedSGD
+from apogee.optim._base import FusedOptimizer, run_closure
+from apogee.optim._cohort import has_none
+from apogee.runtime.versions import eager_only
+
+_WRITE_THE_MODEL = (FusedAdam, FusedSGD, FusedLAMB)  # their kernels store the 16-bit weights as well
+
+
+def master_params(optimizer: Any) -> Iterator[Tensor]:
+    """The parameters that `optimizer` updates: under O2 the float32 masters. Clip these."""
+    stash = getattr(optimizer, "_amp_stash", None)
+    if isinstance(stash, Stash):
+        stash.refresh_masters()
+    for group in optimizer.param_groups:
+        yield from group["params"]
+
+
+def _adopt(optimizer: Any) -> None:
+    stash = optimizer._amp_stash
+    stash.adopt(optimizer)
+    if stash.with_masters and isinstance(optimizer, _WRITE_THE_MODEL) and not optimizer._uses_masters:
+        optimizer._model_of = stash.model_of
+
+
+def _set_up(optimizer: Any) -> None:
+    _adopt(optimizer)
+    optimizer._amp_stash.lazy_init_called = True
+
+
+def _lazy_init(optimizer: Any) -> None:
+    stash = optimizer._amp_stash
+    first = not stash.lazy_init_called
+    _set_up(optimizer)
+    if first and stash.with_masters:  # the masters start without gradients, so the float32 parameters do too
+        for param in stash.direct_params:
+            param.grad = None
+
+
+def _prepare_backward(optimizer: Any) -> None:
+    _lazy_init(optimizer)
+    _gradients.set_aside(optimizer)
+
+
+def _post_backward(optimizer: Any, scaler: LossScaler) -> None:
+    _set_up(optimizer)
+    _gradients.unscale(optimizer, scaler, scaler.loss_scale(), set())
+
+
+def _copy_masters_to_model(optimizer: Any) -> None:
+    optimizer._amp_stash.copy_masters_to_model()
+
+
+@eager_only
+def _run_step(optimizer: Any, closure: Callable[[], Any] | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    stash: Stash = optimizer._amp_stash
+    loss = run_closure(closure)
+    if _overflowed(optimizer):
+        _skip(optimizer)
+        return loss
+    if stash.with_masters:
+        _set_up(optimizer)
+        stash.refresh_masters()
+    with contextlib.ExitStack() as casts_off:
+        casts_off.enter_context(disable_casts())
+        if closure is not None:
+            args = (_replaying(optimizer, closure, loss, casts_off), *args)
+        result = _methods.original(optimizer, "step")(*args, **kwargs)
+        if stash.with_masters:
+            fused = type(optimizer) in _WRITE_THE_MODEL and optimizer._model_of is not None
+            reached_all = _gradients.steps_on_scaled_gradients(optimizer) or not has_none(
+                [m.grad for m in stash.masters]
+            )
+            stash.trust_masters() if fused and reached_all else stash.copy_masters_to_model()
+    _drop_master_grads(stash)
+    return result
+
+
+def _step(optimizer: Any, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
+    return _run_step(optimizer, closure, args, kwargs)
+
+
+def _overflowed(optimizer: Any) -> bool:
+    stash = optimizer._amp_stash
+    if stash.params_have_scaled_gradients:  # the last block had delay_unscale, as at the end of an epoch
+        finish_backward([optimizer], stash.pending[0])
+    return stash.already_patched
+
+
+def _replaying(optimizer: Any, closure: Callable[[], Any], first_loss: Any, casts_off: contextlib.ExitStack) -> Any:
+    """The closure for the inner step. Its first evaluation is the one already made; L-BFGS asks for more."""
+    stash, losses = optimizer._amp_stash, [first_loss]
+
+    def evaluate() -> Any:
+        if losses:
+            return losses.pop()
+        stash.copy_masters_to_model()
+        casts_off.close()
+        loss = closure()
+        while _overflowed(optimizer):  # half a step cannot be skipped, so try again with the smaller scale
+            hopeless = stash.overflowed[1].is_hopeless()
+            _skip(optimizer)
+            if hopeless:
+                raise RuntimeError("The closure's gradients are inf or NaN at every loss scale.")
+            loss = closure()
+        casts_off.enter_context(disable_casts())
+        return loss
+
+    return evaluate
+
+
+def _skip(optimizer: Any) -> None:
+    stash = optimizer._amp_stash
+    if stash.overflowed is not None:
+        loss_id, scaler = stash.overflowed
+        maybe_print(
+            f"Gradient overflow.  Skipping step, loss scaler {loss_id} reducing loss scale to {scaler.loss_scale()}"
+        )
+    stash.already_patched, stash.overflowed = False, None
+    _drop_master_grads(stash)
+    if isinstance(optimizer, FusedSGD):
+        optimizer.most_recent_scale, optimizer.scale_set_by_backward = 1.0, False
+    # A scheduler made before `initialize` counts calls inside the step that we left out, and would warn.
+    optimizer._opt_called = True
+    if hasattr(_methods.original(optimizer, "step"), "_with_counter"):
+        optimizer._step_count += 1
+
+
+def _drop_master_grads(stash: Stash) -> None:
+    for master in stash.masters:
+        master.grad = None
+
+
+def _zero_grad(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    stash: Stash = optimizer._amp_stash
+    stash.set_aside.clear()
+    stash.params_have_scaled_gradients = False
+    if not stash.with_masters:
+        _methods.original(optimizer, "zero_grad")(*args, **kwargs)
+        return
+    _set_up(optimizer)
+    _drop_master_grads(stash)
+    params = [param for param in stash.model_params + stash.direct_params if param.grad is not None]
+    if any([*args, *kwargs.values()]):  # set_to_none
+        for param in params:
+            param.grad = None
+    elif params:
+        torch._foreach_zero_([param.grad.detach_() if param.grad.grad_fn else param.grad.data for param in params])  # type: ignore[union-attr]
+
+
+def _add_param_group(optimizer: Any, param_group: dict[str, Any]) -> None:
+    if not isinstance(param_group, dict):
+        raise AssertionError(f"A parameter group must be a dict, not {type(param_group).__name__}.")
+    _set_up(optimizer)
+    params = param_group["params"]
+    if not isinstance(params, (Tensor, set)):  # torch refuses a set
+        params = param_group["params"] = list(params)
+    known = set(map(id, optimizer._amp_stash.model_params))
+    given = [params] if isinstance(params, Tensor) else [p[1] if isinstance(p, tuple) else p for p in params]
+    if not known.isdisjoint(map(id, given)):  # torch sees only their masters
+        raise ValueError("some parameters appear in more than one parameter group")
+    _methods.original(optimizer, "add_param_group")(param_group)
+    _set_up(optimizer)
+
+
+def _load_state_dict(optimizer: Any, state_dict: dict[str, Any]) -> Any:
+    _set_up(optimizer)  # first, since torch rounds the state to the dtype of the parameters that it finds
+    return _methods.original(optimizer, "load_state_dict")(state_dict)
+
+
+_METHODS: dict[str, Callable[..., Any]] = {
+    "step": _step,
+    "zero_grad": _zero_grad,
+    "add_param_group": _add_param_group,
+    "_amp_lazy_init": _lazy_init,
+    "_lazy_init_maybe_master_weights": _adopt,
+    "_prepare_amp_backward": _prepare_backward,
+    "_post_amp_backward": _post_backward,
+}
+_MASTER_METHODS: dict[str, Callable[..., Any]] = {
+    "load_state_dict": _load_state_dict,
+    "_master_params_to_model_params": _copy_masters_to_model,
+}
+
+
+def check_optimizer(optimizer: Any) -> None:
+    if hasattr(optimizer, "_amp_stash"):
+        raise RuntimeError("A given optimizer should only be passed through amp.initialize once.")
+    for name in (*_METHODS, *_MASTER_METHODS):
+        if name.startswith("_") and hasattr(optimizer, name):
+            raise RuntimeError(f"Incoming optimizer already has {name} defined.")
+
+
+def prepare_optimizer(optimizer: Any, with_masters: bool, model_was_cast: bool) -> None:
+    params = list(master_params(optimizer))
+    inner = getattr(optimizer, "optim", optimizer)  # inside LARC
+    for param in params if model_was_cast and not with_masters else ():  # masters inherit the state as it is
+        if param in optimizer.state:
+            dtype = inner._loaded_state_dtype(param) if isinstance(inner, FusedOptimizer) else param.dtype
+            optimizer.state[param] = recast_state(optimizer.state[param], dtype)
+    optimizer._amp_stash = Stash(with_masters, params[0].device if params else torch.device("cpu"))
+    for name, function in {**_METHODS, **(_MASTER_METHODS if with_masters else {})}.items():
+        _methods.replace(optimizer, name, function)

@@ -1,0 +1,123 @@
+"""What amp keeps on an optimizer: which parameters it has, and their master weights."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor
+
+from apogee.ops import amp_c_scaling
+from apogee.ops.plan import Plan
+from apogee.optim._masters import WriteWatch
+from apogee.portable import scale
+from apogee.runtime.tensors import HALVES
+from apogee.runtime.versions import mark_written
+
+
+class AmpOptimizerState:
+    """An empty holder of attributes, which some clients build and fill themselves."""
+
+
+class Stash(AmpOptimizerState):
+    """`optimizer._amp_stash`. The lists with Apex's names appear at set-up; "fp16" there means either 16-bit dtype."""
+
+    multi_tensor_scale = staticmethod(amp_c_scaling.multi_tensor_scale)
+    multi_tensor_l2norm = staticmethod(amp_c_scaling.multi_tensor_l2norm)
+
+    def __init__(self, with_masters: bool, device: torch.device) -> None:
+        self.lazy_init_called = False
+        self.already_patched = False  # the next step is to be skipped
+        self.params_have_scaled_gradients = False
+        self.dummy_overflow_buf = torch.zeros(1, dtype=torch.int32, device=device)
+
+        self.with_masters = with_masters
+        self.model_params: list[Tensor] = []  # those that have masters
+        self.masters: list[Tensor] = []
+        self.model_of: dict[int, Tensor] = {}  # by the id of a master
+        self.direct_params: list[Tensor] = []  # those that the optimizer updates themselves
+        self.set_aside: dict[int, Tensor] = {}  # earlier gradients during a backward, by the id of their parameter
+        self.pending: tuple[int, float] = (0, 1.0)  # the loss id and the scale of gradients that are still scaled
+        self.overflowed: Any = None  # the loss id and the scaler that caused the coming skip
+        self._members: list[list[int]] | None = None
+        self._frozen: list[Tensor] = []
+        self._watch = WriteWatch()
+        if with_masters:
+            _with_masters.add(self)
+
+    def adopt(self, optimizer: Any) -> None:
+        """Follow the optimizer's groups, giving masters to the 16-bit parameters that are new or no longer frozen."""
+        groups = [group["params"] for group in optimizer.param_groups]
+        if [list(map(id, params)) for params in groups] == self._members and not any(
+            p.requires_grad for p in self._frozen
+        ):
+            return
+        for params in groups if self.with_masters else ():
+            for position, param in enumerate(params):
+                if param.dtype in HALVES and param.requires_grad:
+                    params[position] = self._new_master(optimizer, param)
+        everything = [param for params in groups for param in params]
+        self.masters = [param for param in everything if id(param) in self.model_of]
+        self.model_params = [self.model_of[id(master)] for master in self.masters]
+        self.model_of = dict(zip(map(id, self.masters), self.model_params))
+        self.direct_params = [param for param in everything if id(param) not in self.model_of]
+        self._frozen = [param for param in self.direct_params if self.with_masters and param.dtype in HALVES]
+        self._members = [list(map(id, params)) for params in groups]
+        self._publish(groups)
+
+    def _new_master(self, optimizer: Any, param: Tensor) -> Tensor:
+        master = param.detach().float().requires_grad_()
+        self.model_of[id(master)] = param
+        if param in optimizer.state:
+            optimizer.state[master] = recast_state(optimizer.state.pop(param), torch.float32)
+        return master
+
+    def _publish(self, groups: Sequence[Sequence[Tensor]]) -> None:
+        if not self.with_masters:
+            self.all_fp16_params = [param for param in self.direct_params if param.dtype in HALVES]
+            self.all_fp32_params = [param for param in self.direct_params if param.dtype not in HALVES]
+            return
+        model_of = self.model_of
+        self.fp32_from_fp16_groups = [[p for p in params if id(p) in model_of] for params in groups]
+        self.fp16_groups = [[model_of[id(master)] for master in masters] for masters in self.fp32_from_fp16_groups]
+        self.fp32_from_fp32_groups = [[p for p in ps if id(p) not in model_of and p.requires_grad] for ps in groups]
+        self.all_fp16_params, self.all_fp32_from_fp16_params = self.model_params, self.masters
+        self.all_fp32_from_fp32_params = [param for params in self.fp32_from_fp32_groups for param in params]
+
+    def __getattr__(self, name: str) -> list[Tensor | None]:
+        """`all_fp16_grad_stash` and its kin: the gradients set aside, aligned with the list of the same stem."""
+        if name.endswith("_grad_stash"):
+            return [self.set_aside.get(id(param)) for param in getattr(self, name.replace("grad_stash", "params"))]
+        raise AttributeError(f"_amp_stash has no attribute {name!r}")
+
+    def refresh_masters(self) -> None:
+        """Take over what others wrote to the model, such as a loaded checkpoint."""
+        if self.masters and self._watch.changed([self.model_params]):
+            Plan([self.model_params, self.masters], written=[1]).run(scale.refresh_masters)
+            self.trust_masters()
+
+    def copy_masters_to_model(self) -> None:
+        Plan([self.masters, self.model_params], written=[1]).run(scale.scale, 1.0)
+        mark_written(self.model_params)
+        self._watch.changed([self.model_params])
+        self.trust_masters()
+
+    def trust_masters(self) -> None:
+        self._watch.accept([self.model_params])
+
+
+_with_masters: weakref.WeakSet[Stash] = weakref.WeakSet()
+
+
+def refresh_all_masters() -> None:
+    for stash in list(_with_masters):
+        stash.refresh_masters()
+
+
+def recast_state(state: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """One parameter's optimizer state, with its floating tensors in `dtype`. Step counts keep theirs."""
+    return {
+        key: value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() and key != "step" else value
+        for key, value in state.items()
+    }
