@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from typing import Any, Iterator, Sequence
 
 from torch import Tensor
@@ -45,8 +46,12 @@ def scale_loss(
     if scale == 1 and not scaler.dynamic and not any(s.with_masters or s.params_have_scaled_gradients for s in stashes):
         yield scaled_loss
         return
+    if any(stash.in_block for stash in stashes):
+        raise RuntimeError("amp.scale_loss blocks for one optimizer cannot nest. End one before the next begins.")
     scaled_loss = scaled_loss * scale
     opened = _open(listed, scale)
+    for stash in stashes:
+        stash.in_block = True
     try:
         yield scaled_loss
     except BaseException:
@@ -54,8 +59,12 @@ def scale_loss(
         for optimizer in opened:
             _gradients.put_back(optimizer, restored)
         raise
+    finally:
+        for stash in stashes:
+            stash.in_block = False
+    together = [weakref.ref(optimizer) for optimizer in listed] if delay_unscale and len(listed) > 1 else ()
     for stash in stashes:
-        stash.params_have_scaled_gradients, stash.pending = True, (loss_id, scale)
+        stash.params_have_scaled_gradients, stash.pending, stash.delayed_with = True, (loss_id, scale), together
     if not delay_unscale:
         finish_backward(listed, loss_id, not delay_overflow_check)
 
@@ -90,6 +99,15 @@ def _open(optimizers: Sequence[Any], scale: float) -> list[Any]:
             _gradients.multiply([param.grad for param in params], scale / stash.pending[1])
             stash.pending = (stash.pending[0], scale)
     return opened
+
+
+def finish_delayed(optimizer: Any) -> None:
+    """End the last delayed block for all the optimizers that it listed, so that they skip or step together."""
+    stash = optimizer._amp_stash
+    alive = [ref() for ref in stash.delayed_with if ref() is not None]
+    same_block = [each for each in alive if each._amp_stash.delayed_with is stash.delayed_with]
+    still_scaled = [each for each in same_block if each._amp_stash.params_have_scaled_gradients]
+    finish_backward(still_scaled or [optimizer], stash.pending[0])
 
 
 def finish_backward(optimizers: Sequence[Any], loss_id: int, check: bool = True) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from collections import defaultdict
+from typing import Any, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from apogee.amp._stash import Stash
 from apogee.ops.plan import Plan
 from apogee.optim import FusedSGD
 from apogee.portable import scale
+from apogee.runtime.versions import is_zero_tensor
 
 
 def steps_on_scaled_gradients(optimizer: Any) -> bool:
@@ -46,6 +48,22 @@ def put_back(optimizer: Any, done: set[int]) -> None:
             done.add(id(param))
             param.grad = stash.set_aside.get(id(param))
     stash.set_aside.clear()
+
+
+def clear(params: Iterable[Tensor], set_to_none: bool) -> None:
+    alike = defaultdict(list)  # a list of mixed dtypes would cost a launch for each tensor
+    for param in params:
+        grad = param.grad
+        if grad is None:
+            continue
+        if set_to_none:
+            param.grad = None
+        elif grad.is_sparse or grad.requires_grad or is_zero_tensor(grad):
+            param.grad = torch.zeros_like(grad)
+        else:
+            alike[grad.device, grad.dtype].append(grad)
+    for grads in alike.values():
+        torch._foreach_zero_(grads)
 
 
 def multiply(grads: Sequence[Tensor | None], factor: float) -> None:
@@ -95,7 +113,7 @@ def _accumulate(
             _append(copies, new.detach(), torch.empty_like(new))
             term = new * (out_scale / new_scale)
             target.grad = term if old is None else term + old * (out_scale / old_scale)
-        elif old is not None:
+        elif old is not None and not is_zero_tensor(old):
             # The sum is dense unless both terms are sparse.
             target.grad = out = new.to(target.dtype) if old.is_sparse else old
             _append(sums, new, old, out)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any, Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from apogee.amp import _gradients, _methods
-from apogee.amp._backward import finish_backward
+from apogee.amp._backward import finish_delayed
 from apogee.amp._casts import disable_casts
 from apogee.amp._scaler import LossScaler
 from apogee.amp._stash import Stash, recast_state
@@ -17,6 +18,7 @@ from apogee.amp._state import maybe_print
 from apogee.optim import FusedAdam, FusedLAMB, FusedSGD
 from apogee.optim._base import FusedOptimizer, run_closure
 from apogee.optim._cohort import has_none
+from apogee.optim._masters import WriteWatch
 from apogee.runtime.versions import eager_only
 
 _WRITE_THE_MODEL = (FusedAdam, FusedSGD, FusedLAMB)  # their kernels store the 16-bit weights as well
@@ -67,10 +69,13 @@ def _copy_masters_to_model(optimizer: Any) -> None:
 
 
 @eager_only
-def _run_step(optimizer: Any, closure: Callable[[], Any] | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     stash: Stash = optimizer._amp_stash
-    loss = run_closure(closure)
+    positional = bool(args) and callable(args[0])
+    closure = args[0] if positional else kwargs.get("closure")
     if _overflowed(optimizer):
+        loss = run_closure(closure)
+        _overflowed(optimizer)
         _skip(optimizer)
         return loss
     if stash.with_masters:
@@ -78,9 +83,15 @@ def _run_step(optimizer: Any, closure: Callable[[], Any] | None, args: tuple[Any
         stash.refresh_masters()
     with contextlib.ExitStack() as casts_off:
         casts_off.enter_context(disable_casts())
-        if closure is not None:
-            args = (_replaying(optimizer, closure, loss, casts_off), *args)
-        result = _methods.original(optimizer, "step")(*args, **kwargs)
+        if positional:
+            args = (_guarded(optimizer, closure, casts_off), *args[1:])
+        elif closure is not None:
+            kwargs["closure"] = _guarded(optimizer, closure, casts_off)
+        try:
+            result = _methods.original(optimizer, "step")(*args, **kwargs)
+        except _SkipStep as skipped:
+            _skip(optimizer)
+            return skipped.args[0]
         if stash.with_masters:
             fused = type(optimizer) in _WRITE_THE_MODEL and optimizer._model_of is not None
             reached_all = _gradients.steps_on_scaled_gradients(optimizer) or not has_none(
@@ -91,33 +102,47 @@ def _run_step(optimizer: Any, closure: Callable[[], Any] | None, args: tuple[Any
     return result
 
 
-def _step(optimizer: Any, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
-    return _run_step(optimizer, closure, args, kwargs)
+def _step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    return _run_step(optimizer, args, kwargs)
 
 
 def _overflowed(optimizer: Any) -> bool:
     stash = optimizer._amp_stash
     if stash.params_have_scaled_gradients:  # the last block had delay_unscale, as at the end of an epoch
-        finish_backward([optimizer], stash.pending[0])
+        finish_delayed(optimizer)
     return stash.already_patched
 
 
-def _replaying(optimizer: Any, closure: Callable[[], Any], first_loss: Any, casts_off: contextlib.ExitStack) -> Any:
-    """The closure for the inner step. Its first evaluation is the one already made; L-BFGS asks for more."""
-    stash, losses = optimizer._amp_stash, [first_loss]
+class _SkipStep(Exception):
+    """Leaves an inner step that has moved nothing yet. It carries the closure's loss."""
 
-    def evaluate() -> Any:
-        if losses:
-            return losses.pop()
-        stash.copy_masters_to_model()
+
+def _guarded(optimizer: Any, closure: Any, casts_off: contextlib.ExitStack) -> Callable[..., Any]:
+    """The closure for the inner step: it runs with casts, on the optimizer's present weights, and never overflows."""
+    stash, watch, first = optimizer._amp_stash, WriteWatch(), True
+    params = [group["params"] for group in optimizer.param_groups]
+    watch.changed(params)
+    watch.accept(params)
+
+    def evaluate(*args: Any, **kwargs: Any) -> Any:
+        nonlocal first
+        midway, first = not first or watch.changed(params), False  # SAM moves the weights before its first call
+        if midway and stash.with_masters:
+            stash.copy_masters_to_model()
         casts_off.close()
-        loss = closure()
-        while _overflowed(optimizer):  # half a step cannot be skipped, so try again with the smaller scale
+        run = functools.partial(closure, *args, **kwargs)
+        loss = run_closure(run)
+        while _overflowed(optimizer):
+            if not midway:
+                raise _SkipStep(loss)
+            # Half a step cannot be skipped, so try again with the smaller scale.
             hopeless = stash.overflowed[1].is_hopeless()
             _skip(optimizer)
             if hopeless:
                 raise RuntimeError("The closure's gradients are inf or NaN at every loss scale.")
-            loss = closure()
+            optimizer.zero_grad()
+            loss = run_closure(run)
+        stash.refresh_masters()
         casts_off.enter_context(disable_casts())
         return loss
 
@@ -155,12 +180,7 @@ def _zero_grad(optimizer: Any, *args: Any, **kwargs: Any) -> None:
         return
     _set_up(optimizer)
     _drop_master_grads(stash)
-    params = [param for param in stash.model_params + stash.direct_params if param.grad is not None]
-    if any([*args, *kwargs.values()]):  # set_to_none
-        for param in params:
-            param.grad = None
-    elif params:
-        torch._foreach_zero_([param.grad.detach_() if param.grad.grad_fn else param.grad.data for param in params])  # type: ignore[union-attr]
+    _gradients.clear(stash.model_params + stash.direct_params, set_to_none=any([*args, *kwargs.values()]))
 
 
 def _add_param_group(optimizer: Any, param_group: dict[str, Any]) -> None:
@@ -180,7 +200,9 @@ def _add_param_group(optimizer: Any, param_group: dict[str, Any]) -> None:
 
 def _load_state_dict(optimizer: Any, state_dict: dict[str, Any]) -> Any:
     _set_up(optimizer)  # first, since torch rounds the state to the dtype of the parameters that it finds
-    return _methods.original(optimizer, "load_state_dict")(state_dict)
+    result = _methods.original(optimizer, "load_state_dict")(state_dict)
+    optimizer._amp_stash.widen_frozen_state(optimizer, state_dict)
+    return result
 
 
 _METHODS: dict[str, Callable[..., Any]] = {

@@ -38,7 +38,9 @@ class Stash(AmpOptimizerState):
         self.model_of: dict[int, Tensor] = {}  # by the id of a master
         self.direct_params: list[Tensor] = []  # those that the optimizer updates themselves
         self.set_aside: dict[int, Tensor] = {}  # earlier gradients during a backward, by the id of their parameter
+        self.in_block = False
         self.pending: tuple[int, float] = (0, 1.0)  # the loss id and the scale of gradients that are still scaled
+        self.delayed_with: Sequence[Any] = ()  # weak references to the optimizers of a delayed block, if several
         self.overflowed: Any = None  # the loss id and the scaler that caused the coming skip
         self._members: list[list[int]] | None = None
         self._frozen: list[Tensor] = []
@@ -53,6 +55,7 @@ class Stash(AmpOptimizerState):
             p.requires_grad for p in self._frozen
         ):
             return
+        self.refresh_masters()
         for params in groups if self.with_masters else ():
             for position, param in enumerate(params):
                 if param.dtype in HALVES and param.requires_grad:
@@ -64,6 +67,8 @@ class Stash(AmpOptimizerState):
         self.direct_params = [param for param in everything if id(param) not in self.model_of]
         self._frozen = [param for param in self.direct_params if self.with_masters and param.dtype in HALVES]
         self._members = [list(map(id, params)) for params in groups]
+        self._watch.changed([self.model_params])
+        self.trust_masters()
         self._publish(groups)
 
     def _new_master(self, optimizer: Any, param: Tensor) -> Tensor:
@@ -90,6 +95,17 @@ class Stash(AmpOptimizerState):
         if name.endswith("_grad_stash"):
             return [self.set_aside.get(id(param)) for param in getattr(self, name.replace("grad_stash", "params"))]
         raise AttributeError(f"_amp_stash has no attribute {name!r}")
+
+    def widen_frozen_state(self, optimizer: Any, loaded: dict[str, Any]) -> None:
+        """Frozen parameters have no masters yet, so torch has rounded their state. Take it again from `loaded`."""
+        frozen = set(map(id, self._frozen))
+        for group, saved_group in zip(optimizer.param_groups, loaded.get("param_groups", ()) if frozen else ()):
+            for param, index in zip(group["params"], saved_group["params"]):
+                saved = loaded["state"].get(index, {}) if id(param) in frozen else {}
+                for key, value in saved.items():
+                    held = optimizer.state[param].get(key)
+                    if isinstance(held, Tensor) and held.dtype in HALVES:
+                        optimizer.state[param][key] = value.to(held.device, torch.float32, copy=True)
 
     def refresh_masters(self) -> None:
         """Take over what others wrote to the model, such as a loaded checkpoint."""

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import copy
-from collections import defaultdict
 from typing import Any, Callable, Iterable, Mapping, NoReturn
 
-import torch
 from torch import Tensor
 
 from apogee.amp._fp16.copies import pair_gradients
 from apogee.amp._fp16.masters import MasterLists
+from apogee.amp._gradients import clear
 from apogee.amp._scaler import LossScaler
 from apogee.amp._state import maybe_print
 from apogee.ops.clip import clip_grad_norm_
 from apogee.ops.plan import Plan
 from apogee.portable import scale as scaling
-from apogee.runtime.versions import is_zero_tensor
 
 _SAVED_FLAGS = ("dynamic_loss_scale", "overflow", "first_closure_call_this_step")
 
@@ -105,19 +103,7 @@ class FP16_Optimizer(MasterLists):
 
     def zero_grad(self, set_grads_to_None: bool = False, *, set_to_none: bool = False) -> None:
         """Zero the gradients of the masters and of the model. Either argument drops them instead."""
-        alike = defaultdict(list)
-        for param in (*self._optimized(), *self.all_fp16_params):
-            grad = param.grad
-            if grad is None:
-                continue
-            if set_grads_to_None or set_to_none:
-                param.grad = None
-            elif grad.is_sparse or grad.requires_grad or is_zero_tensor(grad):
-                param.grad = torch.zeros_like(grad)
-            else:
-                alike[grad.device, grad.dtype].append(grad)
-        for grads in alike.values():
-            torch._foreach_zero_(grads)
+        clear((*self._optimized(), *self.all_fp16_params), set_grads_to_None or set_to_none)
         self._grad_scales = self._backward_scale = None
 
     def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> Tensor | int:
