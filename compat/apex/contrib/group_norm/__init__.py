@@ -1,0 +1,1 @@
+from apex.contrib.group_norm.group_norm import GroupNorm
