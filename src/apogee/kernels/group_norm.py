@@ -13,8 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from apogee.kernels.scalars import scalar
-from apogee.portable.group_norm import arithmetic_dtype, channels_last
 from apogee.runtime.launcher import Kernel, triton_dtype
+from apogee.runtime.tensors import compute_dtype
 
 
 class Shape(NamedTuple):
@@ -269,7 +269,7 @@ class _Patches:
 def forward(
     x: Tensor, weight: Optional[Tensor], bias: Optional[Tensor], groups: int, eps: float, silu: bool
 ) -> Tuple[Tensor, Tensor]:
-    dtype = arithmetic_dtype(x, weight, bias)
+    dtype = compute_dtype(given.dtype for given in (x, weight, bias) if given is not None)
     samples, channels = x.shape[:2]
     patches = _Patches(MOMENTS_SHAPE, x, dtype)
     partials = x.new_empty(samples * patches.bands * 2 * channels, dtype=dtype)
@@ -285,7 +285,7 @@ def backward(
     grad: Tensor, x: Tensor, weight: Optional[Tensor], bias: Optional[Tensor], stats: Tensor, groups: int, silu: bool
 ) -> Tuple[Tensor, Optional[Tensor], Optional[Tensor]]:
     samples, channels = x.shape[:2]
-    inputs = (channels_last(grad), x, weight, bias, stats)
+    inputs = (grad.movedim(1, -1).contiguous(), x, weight, bias, stats)
     patches = _Patches(SUMS_SHAPE, x, stats.dtype)
     partials = stats.new_empty(samples * patches.bands * 2 * channels)
     patches.launch(group_grad_sums_kernel, *inputs, partials, groups, silu)
