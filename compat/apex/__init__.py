@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from apex import amp, fp16_utils, multi_tensor_apply, optimizers, parallel
+from apex import amp, fp16_utils, multi_tensor_apply, normalization, optimizers, parallel
 
 
 class DeprecatedFeatureWarning(FutureWarning):

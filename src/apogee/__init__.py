@@ -1,7 +1,7 @@
 """Apogee: fused optimizers and layers for PyTorch, with NVIDIA Apex's interface and nothing to compile."""
 
-from apogee import amp, optim
+from apogee import amp, nn, optim
 from apogee.runtime.backend import backend
 
 __version__ = "0.1.0"
-__all__ = ["amp", "backend", "optim"]
+__all__ = ["amp", "backend", "nn", "optim"]

@@ -8,6 +8,7 @@ from typing import Any, Callable, Sequence, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -100,10 +101,38 @@ def _metadata(tensors: Sequence[Tensor]) -> list[Any]:
 def autocast_dtype(device_type: str) -> torch.dtype | None:
     """The dtype that autocast gives on this device type, or None while it is off."""
     if TORCH >= (2, 4):
-        enabled = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+        # Some versions of torch.compile cannot trace the question, so it is not asked of the usual devices.
+        available = device_type in ("cuda", "cpu") or torch.amp.is_autocast_available(device_type)
+        enabled = available and torch.is_autocast_enabled(device_type)
         return torch.get_autocast_dtype(device_type) if enabled else None
     if device_type == "cuda" and torch.is_autocast_enabled():
         return torch.get_autocast_gpu_dtype()
     if device_type == "cpu" and torch.is_autocast_cpu_enabled():
         return torch.get_autocast_cpu_dtype()
     return None
+
+
+def is_exporting() -> bool:
+    """Whether torch.export is recording. Under torch.compile the public function says yes on some versions."""
+    return TORCH >= (2, 7) and torch.compiler._is_exporting_flag
+
+
+def is_transforming() -> bool:
+    """Whether forward-mode AD or a transform of torch.func is under way."""
+    return forward_ad._current_level >= 0 or (TORCH >= (2, 0) and torch._C._are_functorch_transforms_active())
+
+
+def has_dispatch_mode() -> bool:
+    """Whether something, such as make_fx or selective checkpointing, watches each operator."""
+    return TORCH >= (2, 0) and torch._C._len_torch_dispatch_stack() > 0
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """Have torch.compile call `function` once and keep the result. Unlike the public decorator, it imports nothing."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+is_tracing: Callable[[], Any] = torch._C._get_tracing_state  # a fifth of the cost of torch.jit.is_tracing
+HAS_CUSTOM_OPS = TORCH >= (2, 4)
+HAS_FUSED_RMS_NORM = TORCH >= (2, 9)  # on CUDA only

@@ -1,0 +1,35 @@
+from __future__ import annotations
+
+from apogee.nn.layer_norm import FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm, MixedFusedRMSNorm
+from apogee.nn.layer_norm_functions import (
+    FusedLayerNormAffineFunction,
+    FusedLayerNormAffineMixedDtypesFunction,
+    FusedLayerNormFunction,
+    FusedRMSNormAffineFunction,
+    FusedRMSNormAffineMixedDtypesFunction,
+    FusedRMSNormFunction,
+    fused_layer_norm,
+    fused_layer_norm_affine,
+    fused_rms_norm,
+    fused_rms_norm_affine,
+    manual_rms_norm,
+    mixed_dtype_fused_layer_norm_affine,
+    mixed_dtype_fused_rms_norm_affine,
+)
+from apogee.runtime.versions import HAS_CUSTOM_OPS
+
+if HAS_CUSTOM_OPS:
+    from apex.normalization._operators import (
+        fused_layer_norm_affine_bwd,
+        fused_layer_norm_affine_fwd,
+        fused_layer_norm_bwd,
+        fused_layer_norm_fwd,
+        fused_rms_norm_affine_bwd,
+        fused_rms_norm_affine_fwd,
+        fused_rms_norm_bwd,
+        fused_rms_norm_fwd,
+    )
+
+
+def supports_custom_op() -> bool:
+    return HAS_CUSTOM_OPS

@@ -1,0 +1,3 @@
+from apex.transformer.layers.layer_norm import FastLayerNorm, FusedLayerNorm, MixedFusedLayerNorm
+
+__all__ = ["FastLayerNorm", "FusedLayerNorm", "MixedFusedLayerNorm"]
