@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from tqdm import trange
 
 from apex import amp
+from apex.normalization import FusedLayerNorm
 from apex.optimizers import FusedAdam
 
 
@@ -40,10 +41,10 @@ WARM_UP_STEPS = 3  # left out of the step time: they compile kernels and fill ca
 
 
 class Block(nn.Module):
-    def __init__(self, size: Size) -> None:
+    def __init__(self, size: Size, norm: type[nn.Module]) -> None:
         super().__init__()
         width, self.heads = size.width, size.heads
-        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.attention_norm, self.mlp_norm = norm(width), norm(width)
         self.qkv, self.projection = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
 
@@ -63,12 +64,13 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 class GPT(nn.Module):
-    def __init__(self, size: Size) -> None:
+    def __init__(self, size: Size, baseline: bool) -> None:
         super().__init__()
+        norm = nn.LayerNorm if baseline else FusedLayerNorm
         self.tokens = nn.Embedding(size.vocabulary, size.width)
         self.positions = nn.Parameter(torch.empty(size.context, size.width))
-        self.blocks = nn.Sequential(*(Block(size) for _ in range(size.layers)))
-        self.norm = nn.LayerNorm(size.width)
+        self.blocks = nn.Sequential(*(Block(size, norm) for _ in range(size.layers)))
+        self.norm = norm(size.width)
         for parameter in self.parameters():
             if parameter.dim() > 1:
                 nn.init.normal_(parameter, std=0.02)
@@ -151,7 +153,7 @@ def train(args: argparse.Namespace, text: bytes, device: torch.device) -> tuple[
     """Each step's loss, and the seconds that a step takes."""
     size, on_gpu = SIZES[args.size], device.type == "cuda"
     torch.manual_seed(0)
-    model = GPT(size).to(device)
+    model = GPT(size, args.baseline).to(device)
     optimizer, learn = (baseline_trainer if args.baseline else apex_trainer)(model, size.lr, args.amp)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1.0, (step + 1) / 10))
     windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(device).unfold(0, size.context + 1, 1)

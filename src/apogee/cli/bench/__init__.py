@@ -9,9 +9,9 @@ import warnings
 
 import torch
 
-from apogee.cli.bench import amp, optimizers, report, runner
+from apogee.cli.bench import amp, group_norm, layer_norm, optimizers, report, runner
 
-SUITES = (optimizers.jobs, amp.jobs)
+SUITES = (optimizers.jobs, amp.jobs, layer_norm.jobs, group_norm.jobs)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
