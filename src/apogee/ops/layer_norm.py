@@ -16,7 +16,7 @@ from apogee.runtime.tensors import FLOATS, HALVES
 from apogee.runtime.versions import HAS_FUSED_RMS_NORM, TORCH, autocast_dtype, is_compiling, is_tracing
 
 # Below this many elements the host's time decides, and torch's operators take less of it than a Triton launch.
-SMALL_INPUT = 2**23
+SMALL_INPUT = 2**22
 
 # The device types on which an entry point follows autocast.
 NOWHERE, ON_CUDA, ON_CUDA_AND_CPU = (), ("cuda",), ("cuda", "cpu")
@@ -41,12 +41,16 @@ def normalize(
         return as_one_node(normalize, x, weight, bias, tuple(shape), eps, rms, dtype_rule, memory_efficient, autocast)
     on_cuda = x.is_cuda
     cuda_autocast = on_cuda and torch.is_autocast_enabled()
-    if autocast and (cuda_autocast or (not on_cuda and "cpu" in autocast)):
+    narrow = None
+    if autocast and cuda_autocast and _kernels_narrow(x, weight, bias):
+        narrow = autocast_dtype("cuda")
+    elif autocast and (cuda_autocast or (not on_cuda and "cpu" in autocast)):
         x, weight, bias = follow_autocast(x, weight, bias)
 
     dtype = x.dtype
     torch_serves = (
         ordinary
+        and narrow is None
         and not (memory_efficient or is_compiling() or is_tracing())
         and (weight is None or weight.dtype is dtype)
         and (bias is None or bias.dtype is dtype)
@@ -55,7 +59,7 @@ def normalize(
     if torch_serves and 0 < x.numel() < SMALL_INPUT and backend.requested() != "triton":
         return _by_torch(x, weight, bias, shape, eps, rms, cuda_autocast)
 
-    chosen, out_dtype = route(x, weight, bias), result_dtype(x, weight, dtype_rule)
+    chosen, out_dtype = route(x, weight, bias), narrow or result_dtype(x, weight, dtype_rule)
     if chosen == EAGER:
         width = check(x, weight, bias, shape)
         kernels = backend.uses_kernels(x.device)
@@ -72,6 +76,16 @@ def normalize(
         if chosen == REGISTERED and width:
             return torch.ops.apogee.layer_norm(x, weight, bias, eps, rms, out_dtype, width, bool(memory_efficient))[0]
     return portable.normalize(x, weight, bias, list(shape), eps, rms, out_dtype)
+
+
+def _kernels_narrow(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
+    """Whether a kernel will run. It can write autocast's dtype itself, which saves casting three operands."""
+    if any(each is not None and each.dtype not in (torch.float32, *HALVES) for each in (x, weight, bias)):
+        return False
+    chosen = route(x, weight, bias)
+    if chosen != EAGER:
+        return chosen == REGISTERED
+    return (x.numel() >= SMALL_INPUT or backend.requested() == "triton") and backend.uses_kernels(x.device)
 
 
 def _cpu_takes(dtype: torch.dtype) -> bool:
