@@ -1,0 +1,1 @@
+from apex.contrib.xentropy.softmax_xentropy import SoftmaxCrossEntropyLoss

@@ -1,0 +1,1 @@
+from apogee.ops.cross_entropy import SoftmaxCrossEntropyLoss
