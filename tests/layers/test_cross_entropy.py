@@ -1,4 +1,4 @@
-"""Cross entropy against torch's own in float64."""
+"""Cross entropy against log_softmax in float64."""
 
 import pytest
 import torch
@@ -24,16 +24,22 @@ def results(function, logits, grad):
     return losses.detach(), torch.autograd.grad(losses, logits, grad.to(losses))[0]
 
 
-def reference(logits, labels, smoothing, padding, grad):
-    options = dict(ignore_index=padding, reduction="none", label_smoothing=smoothing)
-    return results(lambda x: functional.cross_entropy(x, labels.cpu(), **options), exact(logits), grad)
+def textbook(logits, labels, smoothing):
+    """torch 1.10's cross_entropy smooths even the rows that it should ignore."""
+    logs = logits.log_softmax(1)
+    losses = functional.nll_loss(logs, labels, reduction="none")
+    return (1 - smoothing) * losses - smoothing * logs.mean(1) * (labels != -100) if smoothing else losses
+
+
+def reference(logits, labels, smoothing, grad):
+    return results(lambda x: textbook(x, labels.cpu(), smoothing), exact(logits), grad)
 
 
 def check(logits, labels, smoothing=0.1, function=SoftmaxCrossEntropyLoss.apply):
     grad = torch.rand(len(labels)) + 1
     got = results(lambda x: function(x, labels, smoothing, -100), logits, grad)
     assert [result.dtype for result in got] == [F64 if logits.dtype is F64 else F32, logits.dtype]
-    for mine, want in zip(got, reference(logits, labels, smoothing, -100, grad)):
+    for mine, want in zip(got, reference(logits, labels, smoothing, grad)):
         assert_rounded(mine, want)
 
 
@@ -123,7 +129,7 @@ def test_second_derivatives(device):
     direction, penalties = torch.randn_like(logits), []
     for function in (
         lambda x: SoftmaxCrossEntropyLoss.apply(x, labels, 0.1, -100),
-        lambda x: functional.cross_entropy(x, labels, reduction="none", label_smoothing=0.1),
+        lambda x: textbook(x, labels, 0.1),
     ):
         x = logits.clone().requires_grad_()
         (slopes,) = torch.autograd.grad(function(x).square().sum(), x, create_graph=True)
@@ -140,7 +146,7 @@ def test_extension(device, half_to_float):
     assert log_sums.dtype is (F32 if half_to_float else BF16)
     assert not losses.requires_grad and not slopes.requires_grad
     assert_rounded(log_sums, exact(logits).logsumexp(1))
-    for got, want in zip((losses, slopes), reference(logits, labels, 0.25, -100, grad)):
+    for got, want in zip((losses, slopes), reference(logits, labels, 0.25, grad)):
         assert_rounded(got, want)
     with pytest.raises(RuntimeError, match="max_log_sum_exp"):
         xentropy_cuda.backward(grad, logits, log_sums[:2], labels, 0.25)
@@ -153,17 +159,15 @@ def test_compiles_whole(device):
     check(*inputs(device, 3, 77), function=function)
     logits, labels = inputs(device, 4, 70)
     labels[1] = 1
-    got, want = (
-        results(lambda x: f(x, labels), logits, torch.ones(4)) for f in (function, SoftmaxCrossEntropyLoss.apply)
-    )
-    assert_same(got, want)
+    got = results(lambda x: function(x, labels), logits, torch.ones(4))
+    assert_same(got, results(lambda x: SoftmaxCrossEntropyLoss.apply(x, labels), logits, torch.ones(4)))
 
 
 @needs_torch(2, 0)
 def test_torch_func(device):
     logits, labels = inputs(device, 3, 9)
     got = torch.func.grad(lambda x: SoftmaxCrossEntropyLoss.apply(x, labels, 0.1, -100).sum())(logits)
-    assert_rounded(got, reference(logits, labels, 0.1, -100, torch.ones(3))[1])
+    assert_rounded(got, reference(logits, labels, 0.1, torch.ones(3))[1])
 
 
 def test_offsets_beyond_32_bits_and_no_float32_copy(gpu):
@@ -176,5 +180,12 @@ def test_offsets_beyond_32_bits_and_no_float32_copy(gpu):
     before = torch.cuda.memory_allocated()
     got = results(lambda x: SoftmaxCrossEntropyLoss.apply(x, labels, 0.1, -100), logits, grad)
     assert torch.cuda.max_memory_allocated() - before < 2.1 * rows * width
-    for mine, want in zip(got, reference(logits[-3:], labels[-3:], 0.1, -100, grad[-3:])):
+    for mine, want in zip(got, reference(logits[-3:], labels[-3:], 0.1, grad[-3:])):
         assert_rounded(mine[-3:], want)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_trace_follows_new_inputs(device):
+    traced = torch.jit.trace(lambda x, y: SoftmaxCrossEntropyLoss.apply(x, y, 0.1, -100), inputs(device, 3, 9))
+    with torch.jit.optimized_execution(False):
+        check(*inputs(device, 5, 9), function=lambda x, y, *unused: traced(x, y))

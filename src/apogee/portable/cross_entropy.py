@@ -16,9 +16,8 @@ def _padded(labels: Tensor, padding: int | None) -> Tensor:
 
 
 def _widened(logits: Tensor, padded: Tensor) -> Tensor:
-    x = logits.to(compute_dtype([logits.dtype]))
-    # Autograd would multiply a padded row's NaN by zero, and keep it.
-    return x.masked_fill(padded[:, None], 0) if torch.is_grad_enabled() else x
+    """Padded rows become zeros, because a NaN in one would survive its factor of zero."""
+    return logits.masked_fill(padded[:, None], 0).to(compute_dtype([logits.dtype]))
 
 
 def _columns(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,4 +47,4 @@ def backward(
     slopes = (x - log_sums[:, None]).exp_() - smoothing / x.shape[1]
     slopes = slopes.scatter_add(1, columns, torch.full_like(columns, smoothing - 1, dtype=x.dtype))
     factors = (grad.to(x.dtype) * validity).masked_fill(padded, 0)
-    return (slopes * factors[:, None]).masked_fill_(padded[:, None], 0).to(logits.dtype)
+    return (slopes * factors[:, None]).to(logits.dtype)

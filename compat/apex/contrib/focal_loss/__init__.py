@@ -1,0 +1,1 @@
+from apex.contrib.focal_loss import focal_loss

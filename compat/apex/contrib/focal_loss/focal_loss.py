@@ -1,0 +1,1 @@
+from apogee.ops.focal_loss import FocalLoss, focal_loss
