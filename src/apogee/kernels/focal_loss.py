@@ -17,13 +17,12 @@ _IGNORED = tl.constexpr(-2)
 
 
 @triton.jit
-def log1p(x, FLOAT: tl.constexpr):
+def log1p(x):
     """For x in [0, 1], by the series of 2 atanh(x / (2 + x)), which keeps the digits of a tiny x."""
-    TERMS: tl.constexpr = 17 if tl.float64 == FLOAT else 7
     ratio = x / (2 + x)
     series = tl.zeros_like(x)
-    for k in tl.static_range(TERMS):
-        series = series * (ratio * ratio) + 2.0 / (2 * (TERMS - k) - 1)
+    for power in tl.static_range(33 if x.dtype == tl.float64 else 13, 0, -2):
+        series = series * (ratio * ratio) + 2.0 / power
     return ratio * series
 
 
@@ -48,7 +47,7 @@ def focal_loss_kernel(
     gamma, shift = scalar(gamma_arg, FLOAT), scalar(shift_arg, FLOAT)
     u = tl.where(positive, -x, x)
     odds = exp(-tl.abs(u))
-    excess = log1p(odds, FLOAT)  # of softplus over relu
+    excess = log1p(odds)  # of softplus over relu
     weights = tl.where(positive, scalar(alpha_arg, FLOAT), scalar(rest_arg, FLOAT)) * validity
     weights *= exp(gamma * (tl.minimum(u, 0.0) - excess))
     entropies = tl.maximum(u, 0.0) + excess - shift * u
