@@ -1,0 +1,1 @@
+from apex.mlp.mlp import MLP, MlpFunction, mlp_function
