@@ -1,0 +1,1 @@
+from apogee.portable.transducer_reference import transducer_joint_reference, transducer_loss_reference
