@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+from apex.transformer.enums import AttnMaskType, AttnType, LayerType
+
 _SUBMODULES = ("amp", "functional", "layers", "parallel_state", "pipeline_parallel", "tensor_parallel", "utils")
 
 
