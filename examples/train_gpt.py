@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from tqdm import trange
 
 from apex import amp
+from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
 from apex.normalization import FusedLayerNorm
 from apex.optimizers import FusedAdam
 
@@ -66,6 +67,7 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 class GPT(nn.Module):
     def __init__(self, size: Size, baseline: bool) -> None:
         super().__init__()
+        self.baseline = baseline
         norm = nn.LayerNorm if baseline else FusedLayerNorm
         self.tokens = nn.Embedding(size.vocabulary, size.width)
         self.positions = nn.Parameter(torch.empty(size.context, size.width))
@@ -79,7 +81,10 @@ class GPT(nn.Module):
         """The mean loss in predicting `targets`."""
         x = self.blocks(self.tokens(tokens) + self.positions[: tokens.shape[1]])
         logits = F.linear(self.norm(x), self.tokens.weight).flatten(0, 1)
-        return F.cross_entropy(logits, targets.flatten(), reduction="none").float().mean()
+        if self.baseline:
+            return F.cross_entropy(logits, targets.flatten())
+        # No smoothing, and no padding: the default padding index of 0 would leave the zero byte out.
+        return SoftmaxCrossEntropyLoss.apply(logits, targets.flatten(), 0.0, -100).mean()
 
 
 def read_text(path: Path | None) -> bytes:

@@ -42,7 +42,9 @@ def compile_instead(kernel, programs, device, *args, warps, double=False):
         variants[compiled.hash] = dict(
             resources(compiled.asm["cubin"]),
             name=compiled.name,
-            wide_loads=len(re.findall(r"ld\.global[.\w:]*\.(v4\.[bf]32|v2\.[bf]64|v8\.b32|v4\.b64)|cp\.async\.cg", ptx)),
+            wide_loads=len(
+                re.findall(r"ld\.global[.\w:]*\.(v4\.[bf]32|v2\.[bf]64|v8\.b32|v4\.b64)|cp\.async\.cg", ptx)
+            ),
             shared=compiled.metadata.shared,
         )
 

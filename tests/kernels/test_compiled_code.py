@@ -8,7 +8,14 @@ import pytest
 from support.machine import HAS_TRITON, run_python
 
 # They handle a few numbers for each tensor, so their loads' width does not matter.
-SMALL_KERNELS = {"row_norm_kernel", "summary_kernel", "hysteresis_kernel", "group_statistics_kernel", "group_grad_fold_kernel"}
+SMALL_KERNELS = {
+    "row_norm_kernel",
+    "summary_kernel",
+    "hysteresis_kernel",
+    "group_statistics_kernel",
+    "group_grad_fold_kernel",
+    "transducer_lattice_kernel",
+}
 
 
 @pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")

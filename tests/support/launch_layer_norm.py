@@ -16,4 +16,6 @@ def launch(device):
         x = torch.randn(3, width, dtype=dtype, device=device)
         weight, bias = x[0].clone(), None if rms else x[1].clone()
         y, mean, invvar = layer_norm.forward(x, weight, bias, 1e-5, rms, dtype, width)
-        layer_norm.backward(x, y if from_output else x, mean, invvar, weight, bias, 1e-5, rms, from_output, dtype, width)
+        layer_norm.backward(
+            x, y if from_output else x, mean, invvar, weight, bias, 1e-5, rms, from_output, dtype, width
+        )

@@ -18,7 +18,9 @@ def _sum_into(out_ptr, partials_ptr, count, WIDTH: tl.constexpr, ROWS: tl.conste
     total = tl.zeros((ROWS, COLUMNS), partials_ptr.dtype.element_ty)
     for start in range(0, count, ROWS):
         rows = (start + tl.arange(0, ROWS))[:, None].to(tl.int64)
-        total += tl.load(partials_ptr + rows * WIDTH + columns[None, :], (rows < count) & (columns < WIDTH)[None, :], 0.0)
+        total += tl.load(
+            partials_ptr + rows * WIDTH + columns[None, :], (rows < count) & (columns < WIDTH)[None, :], 0.0
+        )
     tl.store(out_ptr + columns, tl.sum(total, 0).to(out_ptr.dtype.element_ty), columns < WIDTH)
 
 
@@ -35,6 +37,10 @@ def column_sums_kernel(
 def column_sums(partials: torch.Tensor, first: torch.Tensor, second: Optional[torch.Tensor] = None) -> None:
     """Sum the contiguous `partials`, [1 or 2, count, width], over `count` into one or two vectors."""
     sets, count, width = partials.shape
-    columns = min(max(8, power_of_two(width // (2 * processors(partials.device)))), _TILE)  # narrow tiles, so that there are programs enough
+    columns = min(
+        max(8, power_of_two(width // (2 * processors(partials.device)))), _TILE
+    )  # narrow tiles, so that there are programs enough
     programs = sets * -(-width // columns)
-    column_sums_kernel.launch(programs, partials.device, partials, count, first, second, width, _TILE // columns, columns, warps=4)
+    column_sums_kernel.launch(
+        programs, partials.device, partials, count, first, second, width, _TILE // columns, columns, warps=4
+    )

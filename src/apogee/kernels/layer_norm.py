@@ -44,9 +44,7 @@ def _row_sums(values):
 
 
 @triton.jit
-def _wide_statistics(
-    x_ptr, present, RMS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, FLOAT: tl.constexpr
-):
+def _wide_statistics(x_ptr, present, RMS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, FLOAT: tl.constexpr):
     """The mean and the sum of squared deviations, from one read: Welford's update in each lane, then a merge."""
     lanes = tl.arange(0, BLOCK)[None, :]
     means, squares = tl.zeros((1, BLOCK), FLOAT), tl.zeros((1, BLOCK), FLOAT)
@@ -133,7 +131,19 @@ def _wide_sums(
         columns = start + tl.arange(0, BLOCK)[None, :]
         weight = _parameter(weight_ptr, columns, 1, WIDTH, FLOAT)
         _, normalized, g = _backward_terms(
-            dy_ptr, saved_ptr, present, columns, mean, invvar, weight, weight_ptr, bias_ptr, eps, FROM_OUTPUT, WIDTH, FLOAT
+            dy_ptr,
+            saved_ptr,
+            present,
+            columns,
+            mean,
+            invvar,
+            weight,
+            weight_ptr,
+            bias_ptr,
+            eps,
+            FROM_OUTPUT,
+            WIDTH,
+            FLOAT,
         )
         along += g * normalized
         total += g
@@ -174,16 +184,42 @@ def layer_norm_backward_kernel(
     for tile in tl.range(worker, tl.cdiv(count, ROWS), workers, num_stages=STAGES):
         rows = _tile_rows(tile, ROWS)
         present = rows < count
-        dy_row_ptr, saved_row_ptr = dy_ptr + rows * dy_stride * STRIDE_UNIT, saved_ptr + rows * saved_stride * STRIDE_UNIT
+        dy_row_ptr, saved_row_ptr = (
+            dy_ptr + rows * dy_stride * STRIDE_UNIT,
+            saved_ptr + rows * saved_stride * STRIDE_UNIT,
+        )
         mean, invvar = _statistics(mean_ptr, invvar_ptr, rows, present, FLOAT)
         if REREAD:
             along, total = _wide_sums(
-                dy_row_ptr, saved_row_ptr, present, mean, invvar, weight_ptr, bias_ptr, floor, FROM_OUTPUT, WIDTH, REREAD, FLOAT
+                dy_row_ptr,
+                saved_row_ptr,
+                present,
+                mean,
+                invvar,
+                weight_ptr,
+                bias_ptr,
+                floor,
+                FROM_OUTPUT,
+                WIDTH,
+                REREAD,
+                FLOAT,
             )
         if not HOIST:
             weight = _parameter(weight_ptr, columns, 1, WIDTH, FLOAT)
         dy, normalized, g = _backward_terms(
-            dy_row_ptr, saved_row_ptr, present, columns, mean, invvar, weight, weight_ptr, bias_ptr, floor, FROM_OUTPUT, WIDTH, FLOAT
+            dy_row_ptr,
+            saved_row_ptr,
+            present,
+            columns,
+            mean,
+            invvar,
+            weight,
+            weight_ptr,
+            bias_ptr,
+            floor,
+            FROM_OUTPUT,
+            WIDTH,
+            FLOAT,
         )
         dweight += dy * normalized
         dbias += dy
@@ -194,12 +230,18 @@ def layer_norm_backward_kernel(
         dx = g - normalized * (along / WIDTH)
         if not RMS:
             dx -= total / WIDTH
-        tl.store(dx_ptr + rows * WIDTH + columns, (dx * invvar).to(dx_ptr.dtype.element_ty), present & (columns < WIDTH))
+        tl.store(
+            dx_ptr + rows * WIDTH + columns, (dx * invvar).to(dx_ptr.dtype.element_ty), present & (columns < WIDTH)
+        )
     if weight_ptr is not None:
-        tl.store(partials_ptr + worker.to(tl.int64) * WIDTH + columns, tl.sum(dweight, 0, keep_dims=True), columns < WIDTH)
+        tl.store(
+            partials_ptr + worker.to(tl.int64) * WIDTH + columns, tl.sum(dweight, 0, keep_dims=True), columns < WIDTH
+        )
         worker += workers
     if bias_ptr is not None:
-        tl.store(partials_ptr + worker.to(tl.int64) * WIDTH + columns, tl.sum(dbias, 0, keep_dims=True), columns < WIDTH)
+        tl.store(
+            partials_ptr + worker.to(tl.int64) * WIDTH + columns, tl.sum(dbias, 0, keep_dims=True), columns < WIDTH
+        )
 
 
 def _row_stride(tensor: Tensor, width: int) -> int:
@@ -211,7 +253,13 @@ def _is_double(*tensors: Optional[Tensor]) -> bool:
 
 
 def forward(
-    x: Tensor, weight: Optional[Tensor], bias: Optional[Tensor], eps: float, rms: bool, out_dtype: torch.dtype, width: int
+    x: Tensor,
+    weight: Optional[Tensor],
+    bias: Optional[Tensor],
+    eps: float,
+    rms: bool,
+    out_dtype: torch.dtype,
+    width: int,
 ) -> Tuple[Tensor, Optional[Tensor], Tensor]:
     double = out_dtype is torch.float64 or _is_double(x, weight, bias)
     wide, device, count = torch.float64 if double else torch.float32, x.device, x.numel() // width
@@ -235,7 +283,7 @@ def backward(
     double = _is_double(dy, saved, invvar, weight, bias)
     wide, device, count = torch.float64 if double else torch.float32, dy.device, dy.numel() // width
     size = 8 if double else max(dy.element_size(), saved.element_size())
-    shape = shapes.backward_shape(width, size, rms, from_output)
+    shape = shapes.backward_shape(width, size, rms, from_output, device)
     blocks = -(-width // shape.block)
     workers = min(-(-count // shape.rows), max(1, processors(device) * shape.programs_per_processor // blocks))
     dx = torch.empty(saved.shape, dtype=dx_dtype, device=device)

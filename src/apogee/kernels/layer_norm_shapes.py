@@ -1,9 +1,11 @@
-"""How the norm kernels are launched. The tables are the fastest of a sweep on an H200."""
+"""How the norm kernels are launched. The tables are the fastest of a sweep over bfloat16 rows on an H200."""
 
 import functools
 from typing import NamedTuple
 
-from apogee.kernels.sizing import power_of_two
+import torch
+
+from apogee.kernels.sizing import power_of_two, shared_memory
 
 
 class ForwardShape(NamedTuple):
@@ -22,18 +24,52 @@ class BackwardShape(NamedTuple):
     hoist: bool = True
 
 
+# The widest row that an entry serves: (LayerNorm's shape, RMSNorm's shape)
+_FORWARD = {
+    128: ((16, 128, 4), (16, 128, 4)),
+    1024: ((2, 1024, 4), (2, 1024, 4)),
+    2048: ((1, 2048, 4), (1, 2048, 4)),
+    4096: ((1, 4096, 4), (1, 4096, 4)),
+    6144: ((1, 8192, 8), (1, 8192, 8)),
+    8192: ((1, 8192, 8), (1, 8192, 8)),
+    12288: ((1, 16384, 16), (1, 16384, 16)),
+    16384: ((1, 16384, 16), (1, 16384, 16)),
+}
+_BACKWARD = {
+    128: ((8, 128, 4, 3, 4), (8, 128, 4, 3, 6)),
+    1024: ((2, 1024, 4, 3, 4), (2, 1024, 4, 3, 4)),
+    2048: ((1, 2048, 4, 3, 4), (1, 2048, 4, 3, 4)),
+    4096: ((1, 4096, 8, 3, 2), (1, 4096, 8, 3, 2)),
+    6144: ((1, 8192, 16, 3, 1), (1, 8192, 16, 3, 1)),
+    8192: ((1, 8192, 16, 3, 1), (1, 8192, 16, 3, 1)),
+    12288: ((1, 2048, 4, 1, 4, 2), (1, 16384, 16, 2, 1)),
+    16384: ((1, 2048, 4, 1, 4, 2), (1, 16384, 16, 2, 1)),
+}
+_FLOAT64_WIDTH = 2048  # the most that the registers hold of it
+
+
+def _narrowed(rows: int, block: int, width: int) -> tuple[int, int]:
+    """A tile of the same size, with no more columns than the width needs."""
+    columns = min(block, power_of_two(width))
+    return rows * block // columns, columns
+
+
 @functools.lru_cache(maxsize=None)
 def forward_shape(width: int, element_size: int, rms: bool) -> ForwardShape:
-    block = power_of_two(width)
-    if block > (16384 if element_size < 8 else 4096):
+    limit = min((limit for limit in _FORWARD if limit >= width), default=None)
+    if limit is None or (element_size == 8 and width > _FLOAT64_WIDTH):
         return ForwardShape(1, 2048, 8)
-    return ForwardShape(max(1, 2048 // block), block, max(4, block // 1024))
+    rows, block, warps = _FORWARD[limit][rms]
+    return ForwardShape(*_narrowed(rows, block, width), warps)
 
 
 @functools.lru_cache(maxsize=None)
-def backward_shape(width: int, element_size: int, rms: bool, from_output: bool) -> BackwardShape:
-    block = power_of_two(width)
-    if block > (8192 if element_size < 8 else 2048):
-        return BackwardShape(1, 1024, 4, 1, 8, 2)
-    warps = max(4, block // 512)
-    return BackwardShape(max(1, 1024 // block), block, warps, 1, 16 // warps)
+def backward_shape(width: int, element_size: int, rms: bool, from_output: bool, device: torch.device) -> BackwardShape:
+    limit = min((limit for limit in _BACKWARD if limit >= width), default=None)
+    if limit is None or (element_size == 8 and width > _FLOAT64_WIDTH):
+        return BackwardShape(1, 1024, 4, 1, 4, 2)
+    shape = BackwardShape(*_BACKWARD[limit][rms])  # type: ignore[arg-type]
+    rows, block = _narrowed(shape.rows, shape.block, width)
+    room = shared_memory(device) // shape.programs_per_processor - 8192  # the reductions need some too
+    stages = min(shape.stages, 1 + room // ((2 * rows + (not shape.hoist)) * block * element_size))
+    return shape._replace(rows=rows, block=block, stages=stages)

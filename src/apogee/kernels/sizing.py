@@ -3,6 +3,7 @@
 import functools
 
 import torch
+import triton
 
 
 def power_of_two(count: int) -> int:
@@ -14,3 +15,10 @@ def power_of_two(count: int) -> int:
 def processors(device: torch.device) -> int:
     """How many multiprocessors there are to keep busy. The interpreter has one."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+
+
+def shared_memory(device: torch.device) -> int:
+    """The bytes of it that one program can have. Off a GPU, an H100's."""
+    if device.type != "cuda":
+        return 227 * 1024
+    return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]

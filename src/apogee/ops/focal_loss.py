@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apogee.ops.cross_entropy_passes import can_read, check_float, check_labels, routed
+from apogee.ops.losses import can_read, check_float, check_labels, routed
 from apogee.ops.routes import PLAIN, route
 from apogee.portable import focal_loss as portable
 from apogee.runtime.tensors import compute_dtype

@@ -98,6 +98,10 @@ def _metadata(tensors: Sequence[Tensor]) -> list[Any]:
     ]
 
 
+# Torch 1.10 reports autocast's dtype as a new object, which equals no other.
+_DTYPES = {str(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)}
+
+
 def autocast_dtype(device_type: str) -> torch.dtype | None:
     """The dtype that autocast gives on this device type, or None while it is off."""
     if TORCH >= (2, 4):
@@ -106,9 +110,9 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
         enabled = available and torch.is_autocast_enabled(device_type)
         return torch.get_autocast_dtype(device_type) if enabled else None
     if device_type == "cuda" and torch.is_autocast_enabled():
-        return torch.get_autocast_gpu_dtype()
+        return _DTYPES[str(torch.get_autocast_gpu_dtype())]
     if device_type == "cpu" and torch.is_autocast_cpu_enabled():
-        return torch.get_autocast_cpu_dtype()
+        return _DTYPES[str(torch.get_autocast_cpu_dtype())]
     return None
 
 

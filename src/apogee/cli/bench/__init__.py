@@ -9,9 +9,20 @@ import warnings
 
 import torch
 
-from apogee.cli.bench import amp, group_norm, layer_norm, optimizers, report, runner
+from apogee.cli.bench import (
+    amp,
+    attention,
+    dense,
+    group_norm,
+    layer_norm,
+    losses,
+    optimizers,
+    report,
+    runner,
+    transducer,
+)
 
-SUITES = (optimizers.jobs, amp.jobs, layer_norm.jobs, group_norm.jobs)
+SUITES = [suite.jobs for suite in (optimizers, amp, layer_norm, group_norm, dense, attention, losses, transducer)]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -44,5 +44,7 @@ def layer_jobs(
     """A job for forward plus backward, and one for the forward alone if its floor is given."""
     for suffix, with_backward, floor in (("fwd", False, forward_bytes), ("fwd+bwd", True, both_bytes)):
         if floor is not None:
-            setups = {who: functools.partial(_setup, who, f, make_inputs, with_backward) for who, f in functions.items()}
+            setups = {
+                who: functools.partial(_setup, who, f, make_inputs, with_backward) for who, f in functions.items()
+            }
             yield Job(f"{name}-{suffix}", size, floor, setups)
