@@ -14,7 +14,7 @@ from apex.transformer.functional import fused_softmax as fused
 from support.compare import BF16, F16, F32, F64, assert_rounded, assert_same, exact, name_of
 from support.machine import needs_torch
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning")  # the interpreter's idle lanes
+pytestmark = pytest.mark.filterwarnings("ignore:.* encountered:RuntimeWarning")  # the interpreter's idle lanes
 SCALE = 0.3  # 16 bits cannot hold it
 
 
