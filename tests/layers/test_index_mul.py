@@ -5,6 +5,7 @@ import fused_index_mul_2d
 from apex import amp
 from apex.contrib.index_mul_2d import index_mul_2d
 from apex.contrib.index_mul_2d.index_mul_2d import index_mul_2d_backward
+from apogee.testing import gradcheck, gradgradcheck
 from support.compare import BF16, F32, F64, FLOATS, assert_rounded, assert_same, exact, name_of
 from support.machine import needs_torch
 
@@ -37,9 +38,9 @@ def test_matches_indexing_with_many_repeats(device, dtype, count):
 
 def test_higher_derivatives():
     in1, in2, index, grad = inputs("cpu", F64)
-    assert torch.autograd.gradgradcheck(index_mul_2d, (in1, in2, index))
-    assert torch.autograd.gradcheck(index_mul_2d_backward, (in1, in2, index, grad))
-    assert torch.autograd.gradgradcheck(index_mul_2d_backward, (in1, in2, index, grad))
+    assert gradgradcheck(index_mul_2d, (in1, in2, index))
+    assert gradcheck(index_mul_2d_backward, (in1, in2, index, grad))
+    assert gradgradcheck(index_mul_2d_backward, (in1, in2, index, grad))
 
 
 def test_the_extension_adds_to_the_first_gradient(device):

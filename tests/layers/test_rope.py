@@ -5,6 +5,7 @@ import fused_rotary_positional_embedding as ext
 from apex import amp
 from apex.transformer.functional import fused_rope as rope
 from apogee.ops.rope import rotate
+from apogee.testing import gradgradcheck
 from support.compare import BF16, F16, F32, F64, FLOATS, assert_rounded, assert_same, exact, name_of
 from support.machine import needs_torch
 
@@ -157,7 +158,7 @@ def test_functions_and_the_extension_agree_with_the_functional_forms(device):
 def test_two_derivatives_and_none_for_the_tables(device):
     t, freqs, bounds = small_case(device)
     for form, (x, *args) in zip([rope.FusedRoPEFunc.apply, *FORMS[1:]], arguments(t, freqs, bounds)):
-        assert torch.autograd.gradgradcheck(lambda x: form(x, *args), x, fast_mode=True)  # noqa: B023
+        assert gradgradcheck(lambda x: form(x, *args), x, fast_mode=True)  # noqa: B023
     sum(each.sum() for each in every_form(t, freqs.requires_grad_(), bounds)).backward()
     assert freqs.grad is None
 

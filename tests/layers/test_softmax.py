@@ -11,6 +11,7 @@ from apex import amp
 from apex.transformer import AttnMaskType
 from apex.transformer.functional import FusedScaleMaskSoftmax
 from apex.transformer.functional import fused_softmax as fused
+from apogee.testing import gradcheck, gradgradcheck
 from support.compare import BF16, F16, F32, F64, assert_rounded, assert_same, exact, name_of
 from support.machine import needs_torch
 
@@ -118,8 +119,8 @@ def test_values_and_two_derivatives_of_every_form(device):
     x, mask = small_case(device)
     for got, hidden in zip(every_form(x, mask), (mask, future(3), torch.zeros(1), mask, future(3))):
         assert_rounded(got, reference(x, hidden))
-    assert torch.autograd.gradcheck(lambda x: torch.cat(every_form(x, mask)), x, fast_mode=True)
-    assert torch.autograd.gradgradcheck(lambda x: torch.cat(every_form(x, mask)), x, fast_mode=True)
+    assert gradcheck(lambda x: torch.cat(every_form(x, mask)), x, fast_mode=True)
+    assert gradgradcheck(lambda x: torch.cat(every_form(x, mask)), x, fast_mode=True)
 
 
 @needs_torch(2, 4)

@@ -7,6 +7,7 @@ from apex.contrib.transducer import TransducerJoint
 from apex.contrib.transducer._transducer_ref import transducer_joint_reference
 from apex.contrib.transducer.transducer import TransducerJointFunc
 from apogee.ops import dispatch
+from apogee.testing import gradgradcheck
 from support.compare import BF16, F32, F64, FLOATS, assert_rounded, assert_same, exact, name_of
 from support.machine import needs_torch
 
@@ -64,9 +65,7 @@ def test_dropout_rate_and_evaluation(device):
 @layouts
 def test_second_derivatives(packed):
     f, g, *rest = inputs("cpu", F64)
-    assert torch.autograd.gradgradcheck(
-        lambda *x: TransducerJoint(packed, True)(*x, *rest) ** 2, (f, g), fast_mode=True
-    )
+    assert gradgradcheck(lambda *x: TransducerJoint(packed, True)(*x, *rest) ** 2, (f, g), fast_mode=True)
 
 
 @layouts
