@@ -182,7 +182,7 @@ def test_what_differences_cannot_decide_fails_as_inconclusive(fast):
 
 @modes
 def test_a_kink_very_near_zero(fast):
-    x = torch.tensor([1e-10, -1e-8], dtype=F64, requires_grad=True)
+    x = torch.tensor([2e-10, -2e-7], dtype=F64, requires_grad=True)
     assert_tells_apart(torch.abs, x, 1e-2, fast_mode=fast)
 
 

@@ -24,7 +24,7 @@ class Line:
 
     def shortest(self) -> float:
         size = min(1, self.size())  # a pole or a kink may be as near as zero is
-        return max(min(1e-11, 1e-4 * size), 2 * self.roundoff * size, 1e-20) if size else 1e-11
+        return max(min(1e-11, 1e-7 * size), 2 * self.roundoff * size, 1e-20) if size else 1e-11
 
     def ends(self, fraction: float) -> tuple[float, Tensor, Tensor]:
         """The step taken, and the function's values that far ahead and behind."""
