@@ -1,4 +1,6 @@
-"""Makes Triton's interpreter round as a GPU does."""
+"""Makes Triton's interpreter behave as a GPU does."""
+
+import inspect
 
 import numpy as np
 import torch
@@ -21,3 +23,17 @@ def round_bfloat16_to_nearest():
 
     builder.cast_impl = cast
     np.seterr(all="ignore")  # a GPU makes inf and NaN in silence
+
+
+def keep_masks_boolean():
+    """The interpreter broadcasts a scalar comparison in its operands' dtype, and Triton 3.9 refuses that as a mask."""
+    builder = interpreter.InterpreterBuilder
+    stock_splat = builder.create_splat
+
+    def splat(self, result_type, scalar):
+        if scalar.data.dtype == np.bool_:
+            scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+        return stock_splat(self, result_type, scalar)
+
+    if "shape" not in inspect.signature(stock_splat).parameters:  # before Triton 3.4 it has other parameters
+        builder.create_splat = splat

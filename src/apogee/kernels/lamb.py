@@ -15,7 +15,7 @@ from apogee.runtime.rules import GradControl, LambRule, MomentRule
 from apogee.runtime.table import TensorTable
 
 MEASURE_SHAPE = Shape(block=1024, warps=4, program_limit=2**15)
-SHAPE = Shape(block=2048, warps=4)
+SHAPE = Shape(block=1024, warps=4)
 
 
 @triton.jit

@@ -26,7 +26,7 @@ _NARROWING = tl.constexpr(4)
 class Shape(NamedTuple):
     """How a kernel is launched. The values in use were the fastest of a sweep on an H200."""
 
-    block: int
+    block: int  # at least 8 for each thread, so that no two threads hold one element of the narrowest tile
     warps: int
     program_limit: int = 2**30
 

@@ -13,8 +13,10 @@ from apogee.cli.bench import (
     amp,
     attention,
     dense,
+    gradcheck,
     group_norm,
     layer_norm,
+    linalg,
     losses,
     optimizers,
     report,
@@ -22,7 +24,10 @@ from apogee.cli.bench import (
     transducer,
 )
 
-SUITES = [suite.jobs for suite in (optimizers, amp, layer_norm, group_norm, dense, attention, losses, transducer)]
+SUITES = [
+    suite.jobs
+    for suite in (optimizers, amp, layer_norm, group_norm, dense, attention, losses, transducer, linalg, gradcheck)
+]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
