@@ -120,50 +120,29 @@ def _statistics(mean_ptr, invvar_ptr, rows, present, FLOAT: tl.constexpr):
     return mean, tl.load(invvar_ptr + rows, present, 0.0).to(FLOAT)
 
 
-@triton.jit
-def _wide_sums(
-    dy_ptr, saved_ptr, present, mean, invvar, weight_ptr, bias_ptr, eps,
-    FROM_OUTPUT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, FLOAT: tl.constexpr,
-):  # fmt: skip
-    """One row's sums of g * normalized and of g, where g = dy * weight."""
-    along, total = tl.zeros((1, BLOCK), FLOAT), tl.zeros((1, BLOCK), FLOAT)
-    for start in range(0, WIDTH, BLOCK):
-        columns = start + tl.arange(0, BLOCK)[None, :]
-        weight = _parameter(weight_ptr, columns, 1, WIDTH, FLOAT)
-        _, normalized, g = _backward_terms(
-            dy_ptr,
-            saved_ptr,
-            present,
-            columns,
-            mean,
-            invvar,
-            weight,
-            weight_ptr,
-            bias_ptr,
-            eps,
-            FROM_OUTPUT,
-            WIDTH,
-            FLOAT,
-        )
-        along += g * normalized
-        total += g
-    return _row_sums(along), _row_sums(total)
-
-
 @Kernel
 def layer_norm_row_sums_kernel(
     dy_ptr, dy_stride, saved_ptr, saved_stride, mean_ptr, invvar_ptr, weight_ptr, bias_ptr, sums_ptr, count, eps,
     FROM_OUTPUT: tl.constexpr, STRIDE_UNIT: tl.constexpr, WIDTH: tl.constexpr, FLOAT: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    """For rows too wide for the registers: each one's sums of g * normalized and of g, where g = dy * weight."""
     rows = _tile_rows(tl.program_id(0), 1)
     present = rows < count
     mean, invvar = _statistics(mean_ptr, invvar_ptr, rows, present, FLOAT)
-    along, total = _wide_sums(
-        dy_ptr + rows * dy_stride * STRIDE_UNIT, saved_ptr + rows * saved_stride * STRIDE_UNIT, present, mean, invvar,
-        weight_ptr, bias_ptr, scalar(eps, FLOAT), FROM_OUTPUT, WIDTH, BLOCK, FLOAT,
-    )  # fmt: skip
-    tl.store(sums_ptr + 2 * rows, along)
-    tl.store(sums_ptr + 2 * rows + 1, total)
+    dy_ptr += rows * dy_stride * STRIDE_UNIT
+    saved_ptr += rows * saved_stride * STRIDE_UNIT
+    along, total = tl.zeros((1, BLOCK), FLOAT), tl.zeros((1, BLOCK), FLOAT)
+    for start in range(0, WIDTH, BLOCK):
+        columns = start + tl.arange(0, BLOCK)[None, :]
+        weight = _parameter(weight_ptr, columns, 1, WIDTH, FLOAT)
+        _, normalized, g = _backward_terms(
+            dy_ptr, saved_ptr, present, columns, mean, invvar, weight, weight_ptr, bias_ptr, scalar(eps, FLOAT),
+            FROM_OUTPUT, WIDTH, FLOAT,
+        )  # fmt: skip
+        along += g * normalized
+        total += g
+    tl.store(sums_ptr + 2 * rows, _row_sums(along))
+    tl.store(sums_ptr + 2 * rows + 1, _row_sums(total))
 
 
 @Kernel
@@ -171,7 +150,6 @@ def layer_norm_backward_kernel(
     dy_ptr, dy_stride, saved_ptr, saved_stride, mean_ptr, invvar_ptr, weight_ptr, bias_ptr, sums_ptr, count, eps,
     FROM_OUTPUT: tl.constexpr, STRIDE_UNIT: tl.constexpr, WIDTH: tl.constexpr, FLOAT: tl.constexpr,
     dx_ptr, partials_ptr, RMS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
-    REREAD: tl.constexpr, HOIST: tl.constexpr,
 ):  # fmt: skip
     """Each program takes every n-th tile of its columns, and keeps their parameter gradients in registers."""
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
@@ -179,8 +157,7 @@ def layer_norm_backward_kernel(
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
     floor = scalar(eps, FLOAT)
     dweight, dbias = tl.zeros((ROWS, BLOCK), FLOAT), tl.zeros((ROWS, BLOCK), FLOAT)
-    if HOIST:
-        weight = _parameter(weight_ptr, columns, 1, WIDTH, FLOAT)
+    weight = _parameter(weight_ptr, columns, 1, WIDTH, FLOAT)
     for tile in tl.range(worker, tl.cdiv(count, ROWS), workers, num_stages=STAGES):
         rows = _tile_rows(tile, ROWS)
         present = rows < count
@@ -189,23 +166,6 @@ def layer_norm_backward_kernel(
             saved_ptr + rows * saved_stride * STRIDE_UNIT,
         )
         mean, invvar = _statistics(mean_ptr, invvar_ptr, rows, present, FLOAT)
-        if REREAD:
-            along, total = _wide_sums(
-                dy_row_ptr,
-                saved_row_ptr,
-                present,
-                mean,
-                invvar,
-                weight_ptr,
-                bias_ptr,
-                floor,
-                FROM_OUTPUT,
-                WIDTH,
-                REREAD,
-                FLOAT,
-            )
-        if not HOIST:
-            weight = _parameter(weight_ptr, columns, 1, WIDTH, FLOAT)
         dy, normalized, g = _backward_terms(
             dy_row_ptr,
             saved_row_ptr,
@@ -225,7 +185,7 @@ def layer_norm_backward_kernel(
         dbias += dy
         if sums_ptr is not None:
             along, total = tl.load(sums_ptr + 2 * rows, present), tl.load(sums_ptr + 2 * rows + 1, present)
-        elif not REREAD:
+        else:
             along, total = _row_sums(g * normalized), _row_sums(g)
         dx = g - normalized * (along / WIDTH)
         if not RMS:
@@ -283,14 +243,14 @@ def backward(
     double = _is_double(dy, saved, invvar, weight, bias)
     wide, device, count = torch.float64 if double else torch.float32, dy.device, dy.numel() // width
     size = 8 if double else max(dy.element_size(), saved.element_size())
-    shape = shapes.backward_shape(width, size, rms, from_output, device)
+    shape = shapes.backward_shape(width, size, rms, device)
     blocks = -(-width // shape.block)
     workers = min(-(-count // shape.rows), max(1, processors(device) * shape.programs_per_processor // blocks))
     dx = torch.empty(saved.shape, dtype=dx_dtype, device=device)
     dweight, dbias = (None if parameter is None else torch.empty_like(parameter) for parameter in (weight, bias))
     wanted = [grad for grad in (dweight, dbias) if grad is not None]
     partials = torch.empty((len(wanted), workers, width), dtype=wide, device=device) if wanted else None
-    sums = torch.empty(2 * count, dtype=wide, device=device) if shape.sums == 2 else None
+    sums = torch.empty(2 * count, dtype=wide, device=device) if blocks > 1 else None
     dy_stride, saved_stride = _row_stride(dy, width), _row_stride(saved, width)
     unit = math.gcd(dy_stride, saved_stride, 8)
     shared = (
@@ -301,7 +261,7 @@ def backward(
         layer_norm_row_sums_kernel.launch(count, device, *shared, 1024 if double else 2048, warps=8, double=double)
     layer_norm_backward_kernel.launch(
         workers * blocks, device, *shared, dx, partials, rms, shape.rows, shape.block, shape.stages,
-        shape.warps * 256 * (shape.sums == 1), shape.hoist, warps=shape.warps, double=double,
+        warps=shape.warps, double=double,
     )  # fmt: skip
     if partials is not None:
         column_sums(partials, *wanted)

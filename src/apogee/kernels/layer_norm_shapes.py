@@ -1,4 +1,4 @@
-"""How the norm kernels are launched. The tables are the fastest of a sweep over bfloat16 rows on an H200."""
+"""How the norm kernels are launched. The shapes keep enough loads in flight without spilling registers."""
 
 import functools
 from typing import NamedTuple
@@ -16,12 +16,10 @@ class ForwardShape(NamedTuple):
 
 class BackwardShape(NamedTuple):
     rows: int  # for each turn of a program's loop
-    block: int  # columns for each program
+    block: int  # columns for each program; a wider row is shared out, after a first read for its sums
     warps: int
     stages: int  # above 1, later rows are fetched into shared memory meanwhile
     programs_per_processor: int
-    sums: int = 0
-    hoist: bool = True
 
 
 # The widest row that an entry serves: (LayerNorm's shape, RMSNorm's shape)
@@ -30,20 +28,15 @@ _FORWARD = {
     1024: ((2, 1024, 4), (2, 1024, 4)),
     2048: ((1, 2048, 4), (1, 2048, 4)),
     4096: ((1, 4096, 4), (1, 4096, 4)),
-    6144: ((1, 8192, 8), (1, 8192, 8)),
     8192: ((1, 8192, 8), (1, 8192, 8)),
-    12288: ((1, 16384, 16), (1, 16384, 16)),
     16384: ((1, 16384, 16), (1, 16384, 16)),
 }
 _BACKWARD = {
     128: ((8, 128, 4, 3, 4), (8, 128, 4, 3, 6)),
-    1024: ((2, 1024, 4, 3, 4), (2, 1024, 4, 3, 4)),
+    1024: ((1, 1024, 4, 4, 5), (1, 1024, 4, 4, 6)),
     2048: ((1, 2048, 4, 3, 4), (1, 2048, 4, 3, 4)),
     4096: ((1, 4096, 8, 3, 2), (1, 4096, 8, 3, 2)),
-    6144: ((1, 8192, 16, 3, 1), (1, 8192, 16, 3, 1)),
     8192: ((1, 8192, 16, 3, 1), (1, 8192, 16, 3, 1)),
-    12288: ((1, 2048, 4, 1, 4, 2), (1, 16384, 16, 2, 1)),
-    16384: ((1, 2048, 4, 1, 4, 2), (1, 16384, 16, 2, 1)),
 }
 _FLOAT64_WIDTH = 2048  # the most that the registers hold of it
 
@@ -64,12 +57,13 @@ def forward_shape(width: int, element_size: int, rms: bool) -> ForwardShape:
 
 
 @functools.lru_cache(maxsize=None)
-def backward_shape(width: int, element_size: int, rms: bool, from_output: bool, device: torch.device) -> BackwardShape:
+def backward_shape(width: int, element_size: int, rms: bool, device: torch.device) -> BackwardShape:
     limit = min((limit for limit in _BACKWARD if limit >= width), default=None)
     if limit is None or (element_size == 8 and width > _FLOAT64_WIDTH):
-        return BackwardShape(1, 1024, 4, 1, 4, 2)
-    shape = BackwardShape(*_BACKWARD[limit][rms])  # type: ignore[arg-type]
+        shape = BackwardShape(1, 1024 if element_size == 8 else 2048, 4, 3, 4)
+    else:
+        shape = BackwardShape(*_BACKWARD[limit][rms])
     rows, block = _narrowed(shape.rows, shape.block, width)
     room = shared_memory(device) // shape.programs_per_processor - 8192  # the reductions need some too
-    stages = min(shape.stages, 1 + room // ((2 * rows + (not shape.hoist)) * block * element_size))
+    stages = min(shape.stages, 1 + room // (2 * rows * block * element_size))
     return shape._replace(rows=rows, block=block, stages=stages)
