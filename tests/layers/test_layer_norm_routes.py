@@ -171,5 +171,5 @@ def _sharded_rows():
 
 
 @needs_torch(2, 5)
-def test_dtensors(tmp_path):
-    run_on_ranks(_sharded_rows, 2, tmp_path)
+def test_dtensors():
+    run_on_ranks(_sharded_rows, 2)

@@ -4,5 +4,5 @@ from support.sharded import sharded_steps_equal_whole_ones
 
 
 @needs_torch(2, 5)
-def test_sharded_parameters_step_and_clip_like_whole_ones(tmp_path):
-    run_on_ranks(sharded_steps_equal_whole_ones, 2, tmp_path)
+def test_sharded_parameters_step_and_clip_like_whole_ones():
+    run_on_ranks(sharded_steps_equal_whole_ones, 2)

@@ -1,19 +1,42 @@
-"""Running a function in a real group of gloo processes."""
+"""Running a function in a real group of processes: gloo on the CPU, or one NCCL rank on the GPU."""
 
+import datetime
+import multiprocessing
 import os
+import tempfile
 
+import pytest
 import torch
 import torch.distributed as dist
 
+from support.machine import HAS_GPU, HAS_KERNELS
 
-def _join_and_run(rank, world_size, folder, function):
-    os.environ["APOGEE_BACKEND"] = "portable"
+# Workers fork from a process that has imported torch and has started neither threads nor CUDA.
+multiprocessing.set_forkserver_preload(["torch", "torch.distributed"])
+
+_NEEDS_GPU = pytest.mark.skipif(not (HAS_GPU and HAS_KERNELS), reason="needs a GPU that runs the kernels")
+NCCL = pytest.param("nccl", marks=_NEEDS_GPU)
+GROUPS = [2, 3, 4, NCCL]  # a number of gloo ranks, or one NCCL rank
+
+
+def rank_device():
+    return torch.device("cuda", 0) if dist.get_backend() == "nccl" else torch.device("cpu")
+
+
+def _join_and_run(rank, world_size, transport, folder, function, args):
+    os.environ["APOGEE_BACKEND"] = "triton" if transport == "nccl" else "portable"
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=world_size)
-    function()
+    torch.manual_seed(0)
+    patience = datetime.timedelta(seconds=120)  # a hang becomes a failure
+    dist.init_process_group(transport, f"file://{folder}/rendezvous", patience, world_size, rank)
+    function(*args)
     dist.barrier()
     dist.destroy_process_group()
 
 
-def run_on_ranks(function, world_size, folder):
-    torch.multiprocessing.spawn(_join_and_run, (world_size, folder, function), nprocs=world_size)
+def run_on_ranks(function, group, *args):
+    """Call `function(*args)` on every rank of `group`, one of GROUPS. The workers must be able to import it."""
+    transport, world_size = ("nccl", 1) if group == "nccl" else ("gloo", group)
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = (world_size, transport, folder, function, args)
+        torch.multiprocessing.start_processes(_join_and_run, arguments, world_size, start_method="forkserver")
