@@ -1,0 +1,1 @@
+from apogee.distributed._zero import DistributedFusedAdam

@@ -1,0 +1,408 @@
+"""DistributedFusedAdam's interface."""
+
+from __future__ import annotations
+
+import contextlib
+import zlib
+from typing import Any, Iterable, Iterator, NoReturn, Sequence
+
+import torch
+from torch import Tensor
+
+from apogee.distributed._zero import buffers, checkpoint, layout, options, scaler, update
+from apogee.distributed._zero.gradients import Gradients, refuse_first_capture
+from apogee.distributed._zero.layout import Layout, Slot
+from apogee.distributed._zero.norms import Norms
+from apogee.distributed._zero.reduction import Route
+from apogee.distributed._zero.team import Team
+from apogee.optim._base import Closure, Params, refuse_amsgrad, run_closure
+from apogee.optim._cohort import Group, check_hyperparameters
+from apogee.optim._device_scalars import DeviceScalars
+from apogee.runtime.rules import GradControl, MomentRule, Scalar
+from apogee.runtime.versions import eager_only, is_capturing
+
+_SHOWN = (
+    "adam_w_mode dtype grad_sync_dtype param_sync_dtype device process_group_size distributed_size redundant_size "
+    "average_grad_sync overlap_grad_sync overlap_param_sync bucket_cap_mb pipeline_size contiguous_param_buffer "
+    "contiguous_grad_buffer store_params store_param_remainders with_scaled_states nccl_ub capturable"
+)
+
+
+def _listed(params: Tensor | Iterable[Tensor]) -> Iterable[Tensor]:
+    return [params] if isinstance(params, Tensor) else params
+
+
+class DistributedFusedAdam(torch.optim.Optimizer):
+    """FusedAdam for data parallelism, with the state and the reduced gradients divided among the ranks (ZeRO-2).
+
+    It takes the place of DistributedDataParallel, so leave the model unwrapped. The constructor gives every rank the
+    weights of rank 0. Backward moves each gradient out of `.grad`, and gradients add up until `zero_grad`.
+    One step count serves all parameters, and a trainable parameter without a gradient is stepped with zeros.
+    docs/distributed_adam.md describes the arguments.
+    """
+
+    ParameterFragment = layout.ParameterFragment
+    StateBucket = layout.StateBucket
+    _step_supports_amp_scaling = True
+    _custom_amp_unscale_grads = True
+    state: Any
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Scalar = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        dtype: torch.dtype = torch.float32,
+        grad_sync_dtype: torch.dtype | None = None,
+        param_sync_dtype: torch.dtype | None = None,
+        device: torch.device | str | int | None = "cuda",
+        process_group: Any = None,
+        distributed_process_group: Any = None,
+        redundant_process_group: Any = None,
+        average_grad_sync: bool = True,
+        overlap_grad_sync: bool = True,
+        overlap_param_sync: bool = False,
+        bucket_cap_mb: float = 100.0,
+        pipeline_size: int = 2,
+        contiguous_param_buffer: bool = False,
+        contiguous_grad_buffer: bool = False,
+        store_params: bool = True,
+        store_param_remainders: bool = False,
+        with_scaled_states: bool = False,
+        nccl_ub: bool = False,
+        capturable: bool = False,
+    ) -> None:
+        refuse_amsgrad("DistributedFusedAdam", amsgrad)
+        dtypes = options.Dtypes(dtype, grad_sync_dtype or dtype, param_sync_dtype or dtype)
+        storage = options.Storage(dtypes, store_params, store_param_remainders, with_scaled_states)
+        storage.check(capturable)
+        options.check_pipeline(bucket_cap_mb, pipeline_size, nccl_ub, contiguous_grad_buffer)
+        groups = options.check_groups(process_group, distributed_process_group, redundant_process_group)
+        self._constructed = False
+        super().__init__(
+            params, dict(lr=lr, bias_correction=bias_correction, betas=betas, eps=eps, weight_decay=weight_decay)
+        )
+
+        self.process_group, self.distributed_process_group = groups
+        self.redundant_process_group = redundant_process_group
+        self.device = options.choose_device(device, list(self.parameters()), self.process_group)
+        self.dtype, self.grad_sync_dtype, self.param_sync_dtype = dtypes
+        self.adam_w_mode, self.amsgrad, self.capturable = adam_w_mode, amsgrad, capturable
+        self.average_grad_sync, self.overlap_param_sync, self.nccl_ub = average_grad_sync, overlap_param_sync, nccl_ub
+        self.bucket_cap_mb, self.pipeline_size = bucket_cap_mb, pipeline_size
+        self.contiguous_param_buffer, self.contiguous_grad_buffer = contiguous_param_buffer, contiguous_grad_buffer
+        self.store_params, self.store_param_remainders, self.with_scaled_states = storage[1:]
+
+        self._everyone, sharers = (Team(group, self.device) for group in groups)
+        self.process_group_size, self.process_group_root = self._everyone.size, self._everyone.root
+        self.distributed_rank, self.distributed_size = sharers.rank, sharers.size
+        self.redundant_size = self.process_group_size // sharers.size
+        replicas = Team(redundant_process_group, self.device) if self.redundant_size > 1 else None
+        self._layout = Layout(sharers, storage, bucket_cap_mb)
+        self.alignment = layout.alignment(self.grad_sync_dtype)
+        self.default_shard_size = self._layout.shard_size(self.grad_sync_dtype)
+        route = Route(self._everyone, replicas, average_grad_sync, pipeline_size)
+        self._gradients = Gradients(self._layout, route, contiguous_grad_buffer, capturable)
+        self.overlap_grad_sync = overlap_grad_sync
+        # A graph's replay changes the gradients behind the back of any cache.
+        self._norms = Norms(self._layout, self._gradients, cache=not capturable)
+        self._grad_scale = torch.ones((), dtype=torch.float32, device=self.device)
+        self._found_inf: dict[torch.device, Tensor] | None = None  # what `unscale_grads` last returned
+        self._device_scalars, self._has_stepped = DeviceScalars(), False
+        self.state["buckets"] = self._layout.buckets
+        self.state["step"] = torch.zeros(1, dtype=torch.int32, device=self.device) if capturable else 0
+        self._check_groups(range(len(self.param_groups)))
+        self._adopt_groups(range(len(self.param_groups)))
+        self._constructed = True
+
+    # Parameters
+
+    def add_param_group(self, param_group: Group) -> None:
+        """A collective: the new parameters get the values of rank 0."""
+        super().add_param_group(param_group)
+        if self._constructed:
+            added = [len(self.param_groups) - 1]
+            try:
+                self._check_groups(added)
+            except Exception:
+                self.param_groups.pop()
+                raise
+            self._adopt_groups(added)
+
+    def _check_groups(self, indices: Sequence[int]) -> None:
+        for index in indices:
+            check_hyperparameters(f"param_groups[{index}]", self.param_groups[index])
+            options.check_parameters(index, self.param_groups[index]["params"], self.device)
+        forms = [[(tuple(p.shape), p.dtype) for p in self.param_groups[index]["params"]] for index in indices]
+        digest = zlib.crc32(repr((forms, self._layout.storage, self.default_shard_size)).encode())
+        if self._everyone.largest([digest, -digest]) != [digest, -digest]:
+            raise RuntimeError("The ranks differ in their parameters' shapes or dtypes, or in the optimizer's options.")
+
+    def _adopt_groups(self, indices: Sequence[int]) -> None:
+        for index in indices:
+            for position, param in enumerate(self.param_groups[index]["params"]):
+                if param.numel():
+                    self._everyone.broadcast(param.detach())
+                slot = Slot(param, index, position)
+                self._layout.add(slot)
+                self._gradients.listen(slot)
+                self.state[param]["fragments"] = slot.fragments
+        self._place_rates([self.param_groups[index] for index in indices], adopt=False)
+
+    def _place_rates(self, groups: Iterable[Group], adopt: bool) -> None:
+        for group in groups:
+            if self.capturable and group["params"]:
+                self._device_scalars.place(group, "lr", adopt)
+
+    def parameters(self) -> Iterator[Tensor]:
+        return (param for group in self.param_groups for param in group["params"])
+
+    def parameter(self, *args: Any) -> Tensor:
+        """The parameter at (group_id, param_id), or the one that a ParameterFragment belongs to."""
+        if len(args) == 1 and isinstance(args[0], layout.ParameterFragment):
+            args = (args[0].param_group_id, args[0].param_id)
+        if len(args) != 2 or not all(isinstance(arg, int) for arg in args):
+            raise TypeError(f"parameter() takes (group_id, param_id) or a ParameterFragment, not {args!r}.")
+        return self.param_groups[args[0]]["params"][args[1]]
+
+    def _slots(self, params: Tensor | Iterable[Tensor]) -> list[Slot]:
+        keys = {id(param): param for param in _listed(params)}
+        if not keys.keys() <= self._layout.slots.keys():
+            raise RuntimeError("A tensor was given that is not a parameter of this optimizer.")
+        return [self._layout.slots[key] for key in keys]
+
+    def init_params(
+        self,
+        params: Tensor | Iterable[Tensor] | None = None,
+        dtype: torch.dtype | None = None,
+        grad_sync_dtype: torch.dtype | None = None,
+        param_sync_dtype: torch.dtype | None = None,
+    ) -> None:
+        """Give `params`, or all, their room in the buckets now, in this order, and take their masters."""
+        dtypes = self._layout.storage.dtypes.overridden(dtype, grad_sync_dtype, param_sync_dtype)
+        self._gradients.place(self._layout.waiting(self.parameters() if params is None else _listed(params)), dtypes)
+
+    def init_params_bucket(
+        self,
+        params: Tensor | Iterable[Tensor],
+        dtype: torch.dtype | None = None,
+        grad_sync_dtype: torch.dtype | None = None,
+        param_sync_dtype: torch.dtype | None = None,
+    ) -> None:
+        """As `init_params`, in one new bucket that holds just these."""
+        dtypes = self._layout.storage.dtypes.overridden(dtype, grad_sync_dtype, param_sync_dtype)
+        self._gradients.place(self._layout.waiting(_listed(params)), dtypes, apart=True)
+
+    def init_param_buffer(self) -> None:
+        """Make the parameters views of flat buffers, which the new weights are then gathered straight into."""
+        self._gradients.place_rest()
+        buffers.move_params_into_buffers(self._layout)
+        self.contiguous_param_buffer = True
+
+    def param_sync(self) -> None:
+        """Nothing is ever left to do: `step` finishes distributing the parameters."""
+
+    # Gradients
+
+    @property
+    def overlap_grad_sync(self) -> bool:
+        return self._gradients.overlap
+
+    @overlap_grad_sync.setter
+    def overlap_grad_sync(self, overlap: bool) -> None:
+        self._gradients.overlap = overlap
+
+    @property
+    def greedy_grad_copy(self) -> bool:
+        return self._gradients.greedy
+
+    @greedy_grad_copy.setter
+    def greedy_grad_copy(self, greedy: bool) -> None:
+        self._gradients.greedy = greedy
+
+    def grad_buffer_view(self, param: Tensor) -> Tensor:
+        """The parameter's place in the gradient buffer. What you add there counts as this rank's gradient."""
+        if not self.contiguous_grad_buffer:
+            raise AssertionError("grad_buffer_view needs contiguous_grad_buffer=True.")
+        (slot,) = self._slots(param)
+        self._gradients.place_rest()
+        return buffers.grad_view(self._layout, slot)
+
+    @eager_only
+    def zero_grad(self, set_to_none: bool = False) -> None:
+        """Drop all gradients, and undo any clipping and unscaling."""
+        with torch.no_grad():
+            self._gradients.clear(set_to_none)
+            self._norms.forget()
+            self._grad_scale.fill_(1)
+
+    @contextlib.contextmanager
+    def no_sync(self, greedy_grad_copy: bool = False) -> Iterator[None]:
+        """Backward passes in here send nothing. Gradients stay in `.grad`, unless `greedy_grad_copy`."""
+        before = self.overlap_grad_sync, self.greedy_grad_copy
+        self.overlap_grad_sync, self.greedy_grad_copy = False, greedy_grad_copy
+        self._gradients.expect_more()  # also on a rank that gets no gradient
+        try:
+            yield
+        finally:
+            self.overlap_grad_sync, self.greedy_grad_copy = before
+
+    @eager_only
+    def grad_sync(self) -> None:
+        """A collective: reduce every gradient that is not reduced yet."""
+        with torch.no_grad():
+            self._gradients.sync()
+
+    @eager_only
+    def grad_norm(
+        self, parameters: Tensor | Iterable[Tensor] | None = None, norm_type: float = 2.0, force: bool = False
+    ) -> Tensor:
+        """A collective: the 2-norm of the reduced gradients, as unscaled and clipped so far."""
+        if norm_type != 2:
+            raise AssertionError(f"norm_type is {norm_type}, but DistributedFusedAdam measures only the 2-norm.")
+        slots = None if parameters is None else self._slots(parameters)
+        self.grad_sync()
+        if slots is None:
+            return self._norms.of_all(self._grad_scale, force)
+        return self._norms.of_some(slots, self._grad_scale)
+
+    def clip_grad_norm(
+        self, max_norm: Scalar, parameters: Tensor | Iterable[Tensor] | None = None, norm_type: float = 2.0
+    ) -> Tensor:
+        """A collective: have `step` scale all gradients by what clips those of `parameters`. Returns their norm."""
+        if not max_norm > 0:
+            raise AssertionError(f"max_norm is {max_norm}; it must be positive.")
+        norm = self.grad_norm(parameters=parameters, norm_type=norm_type)
+        self._grad_scale *= self._norms.clipping_factor(norm, max_norm)
+        return norm
+
+    def unscale_grads(
+        self, *args: Any, inv_scale: Scalar | None = None, grad_scaler: Any = None
+    ) -> dict[torch.device, Tensor]:
+        """A collective: have `step` multiply the gradients by `inv_scale`, or divide them by the scaler's scale.
+
+        Returns {device: 1 if their norm is inf or NaN, else 0}, and tells the scaler.
+        """
+        inv_scale = args[0] if inv_scale is None and args else inv_scale
+        record = scaler.record(grad_scaler, self)
+        if inv_scale is not None and record is not None:
+            raise ValueError("unscale_grads takes inv_scale or an enabled grad_scaler, not both.")
+        if record is not None:
+            scaler.require_fresh(record)
+            inv_scale = scaler.inverse_scale(grad_scaler)
+        if inv_scale is None:
+            raise ValueError("unscale_grads needs inv_scale or an enabled grad_scaler.")
+        return self._unscale(inv_scale, record)
+
+    def _unscale(self, inv_scale: Scalar, record: scaler.Record | None) -> dict[torch.device, Tensor]:
+        self._grad_scale *= inv_scale.to(self.device).reshape(()) if isinstance(inv_scale, Tensor) else inv_scale
+        self._found_inf = {self.device: self.grad_norm().isfinite().logical_not().float()}
+        if record is not None:
+            scaler.report(record, self._found_inf)
+        return self._found_inf
+
+    # The step
+
+    def step(self, closure: Closure = None, *, grad_scaler: Any = None) -> Any:  # type: ignore[override]
+        """A collective: update the weights on all ranks, unless the scaler's gradients overflowed."""
+        loss = run_closure(closure)
+        self._step(grad_scaler)
+        return loss
+
+    @eager_only
+    def _step(self, grad_scaler: Any) -> None:
+        self._check_step()
+        if self.contiguous_param_buffer:
+            self.init_param_buffer()
+        with torch.no_grad():
+            overflow = self._follow_scaler(grad_scaler)
+            self.grad_sync()
+            self._has_stepped = True
+            if not self.capturable:  # the count is on the host, so the host must know
+                if overflow is not None and overflow.item():
+                    return
+                overflow = None
+            self.state["step"] += 1 if overflow is None else overflow.logical_not()
+            self._place_rates(self.param_groups, adopt=True)
+            update.step(self._layout, self._rules(), GradControl(self._grad_scale, overflow), self.pipeline_size)
+
+    def _check_step(self) -> None:
+        self._layout.check_unchanged(self.param_groups)
+        for index, group in enumerate(self.param_groups):
+            check_hyperparameters(f"param_groups[{index}]", group)
+        if not self.capturable and is_capturing(self.device):
+            raise RuntimeError("A CUDA graph would freeze the step count. Build the optimizer with capturable=True.")
+        if not self._has_stepped:
+            refuse_first_capture(self.device)
+
+    def _rules(self) -> list[MomentRule]:
+        rules = []
+        for group in self.param_groups:
+            (beta1, beta2), switches = group["betas"], (bool(group["bias_correction"]), bool(self.adam_w_mode))
+            decay, step = group["weight_decay"], self.state["step"]
+            rules.append(MomentRule(group["lr"], beta1, beta2, group["eps"], decay, step, *switches))
+        return rules
+
+    def _follow_scaler(self, grad_scaler: Any) -> Tensor | None:
+        """Unscale, unless that is done. Returns the overflow flag if there is a scaler."""
+        record = scaler.record(grad_scaler, self)
+        if record is None:
+            return None
+        if record["stage"].name != "UNSCALED":
+            self.unscale_grads(grad_scaler=grad_scaler)
+        elif record["found_inf_per_device"] is not self._found_inf:  # the scaler's own unscale_ missed our buckets
+            scaler.undo_unscale(grad_scaler, record, self.parameters())
+            self._unscale(self._norms.before_clipping(scaler.inverse_scale(grad_scaler).to(self.device)), record)
+        return record["found_inf_per_device"][self.device]
+
+    # Checkpoints
+
+    def state_dict(  # type: ignore[override]
+        self, *, state_dict_format: int | None = None, gather_on_root: bool | None = None
+    ) -> dict[str, Any]:
+        """A collective: the whole state on the CPU of every rank, in Apex's format 2."""
+        checkpoint.check_format(
+            checkpoint.FORMAT if state_dict_format is None else state_dict_format, NotImplementedError
+        )
+        for hook in getattr(self, "_optimizer_state_dict_pre_hooks", {}).values():
+            hook(self)
+        self._layout.check_unchanged(self.param_groups)
+        self._gradients.place_rest()
+        return self._filtered("state_dict_post", checkpoint.save(self._layout, self.param_groups, self.state["step"]))
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a checkpoint from any number of ranks. It leaves the model alone, and a misfit changes nothing."""
+        if state_dict is None:  # what format 1 gives all ranks but the first
+            checkpoint.check_format(1, ValueError)
+        self._layout.check_unchanged(self.param_groups)
+        saved = self._filtered("load_state_dict_pre", dict(state_dict))
+        checked = checkpoint.check(saved, self._layout, self.param_groups, self.defaults)
+        self._gradients.place_rest()
+        checkpoint.restore(self._layout, checked)
+        self.state["step"] = self.state["step"].fill_(checked.step) if self.capturable else checked.step
+        self._place_rates(self.param_groups, adopt=True)  # its last chance to see a scheduler's `initial_lr`
+        for group, loaded in zip(self.param_groups, checked.groups):
+            group.clear()  # in place: schedulers may hold the dicts
+            group.update(loaded, lr=float(loaded["lr"]))
+        self._place_rates(self.param_groups, adopt=False)
+        for hook in getattr(self, "_optimizer_load_state_dict_post_hooks", {}).values():
+            hook(self)
+
+    def _filtered(self, event: str, saved: dict[str, Any]) -> dict[str, Any]:
+        """`saved` after the hooks that newer torch lets users register."""
+        for hook in getattr(self, f"_optimizer_{event}_hooks", {}).values():
+            result = hook(self, saved)
+            saved = saved if result is None else result
+        return saved
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("DistributedFusedAdam holds process groups and one rank's shards. Save its state_dict().")
+
+    def __repr__(self) -> str:
+        settings = "".join(f"    {name}: {getattr(self, name)}\n" for name in _SHOWN.split())
+        return f"{super().__repr__()[:-1]}Options\n{settings})"

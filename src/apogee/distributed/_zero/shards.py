@@ -1,0 +1,97 @@
+"""Reading and writing the true values of a bucket's state, however it is stored."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from apogee.distributed._zero.layout import Layout, ParameterFragment, Slot, StateBucket, cut
+from apogee.ops.plan import Plan
+from apogee.portable import sharded_adam, vector_norm
+from apogee.runtime.rules import PerTensor
+
+KEYS = ("param", "exp_avg", "exp_avg_sq")
+
+
+def local_part(slot: Slot, fragment: ParameterFragment, tensor: Tensor, device: torch.device) -> Tensor:
+    """This rank's part of a fragment, from a tensor of the parameter's shape. Only that part goes to `device`."""
+    return cut(slot.flat(tensor, tensor.device), fragment.shard_param_range).to(device)
+
+
+def _pieces(bucket: StateBucket, shard: Tensor, count: int | None = None) -> list[Tensor]:
+    return [cut(shard, fragment.shard_range) for _, fragment in bucket.local_members[:count]]
+
+
+def _stored(bucket: StateBucket) -> list[Tensor]:
+    """The master, if there is one, and the moments."""
+    shards = (bucket.params_shard, bucket.exp_avg_shard, bucket.exp_avg_sq_shard)
+    return [shard for shard in shards if shard is not None]
+
+
+def _unscaled(bucket: StateBucket) -> list[Tensor]:
+    if bucket.scales is None:
+        return _stored(bucket)
+    wide = [torch.zeros_like(shard, dtype=torch.float32) for shard in _stored(bucket)]
+    count = bucket.scales.shape[1]
+    if count:
+        lists = [[x for shard in shards for x in _pieces(bucket, shard, count)] for shards in (_stored(bucket), wide)]
+        Plan(lists).run(sharded_adam.copy, PerTensor(bucket.scales.view(-1)))
+    return wide
+
+
+def _store_scaled(bucket: StateBucket, wide: Sequence[Tensor]) -> None:
+    lists = [[x for shard in shards for x in _pieces(bucket, shard)] for shards in (wide, _stored(bucket))]
+    plan = Plan(lists[:1])
+    largest = plan.join(plan.run(vector_norm.row_totals, 1.0, maximum=True), wide[0].device)
+    # The lower limit keeps the reciprocal finite. A piece that holds inf or NaN is stored as it is.
+    scales = (largest / (torch.finfo(bucket.dtype).max / 2)).clamp_(min=torch.finfo(torch.float32).tiny)
+    scales = scales.nan_to_num_(nan=1.0, posinf=1.0)
+    Plan(lists).run(sharded_adam.copy, PerTensor(scales.reciprocal()))
+    bucket.scales = scales.view(3, -1)
+
+
+@contextlib.contextmanager
+def editing(bucket: StateBucket) -> Iterator[list[Tensor]]:
+    """The master, if there is one, and the moments, to be changed in place."""
+    shards = _unscaled(bucket)
+    yield shards
+    if bucket.scales is not None and bucket.local_members:
+        _store_scaled(bucket, shards)
+
+
+def take_masters(layout: Layout, slots: Sequence[Slot]) -> None:
+    """Start the masters of newly placed parameters from the model."""
+    by_bucket: dict[int, list[tuple[Slot, ParameterFragment]]] = {}
+    for slot in slots:
+        for fragment in slot.fragments:
+            if fragment.in_local_shard and layout.buckets[fragment.bucket_id].params_shard is not None:
+                by_bucket.setdefault(fragment.bucket_id, []).append((slot, fragment))
+    for index, members in by_bucket.items():
+        with editing(layout.buckets[index]) as (master, _, _):
+            for slot, fragment in members:
+                cut(master, fragment.shard_range).copy_(local_part(slot, fragment, slot.param, master.device))
+
+
+def read(bucket: StateBucket) -> list[Tensor]:
+    """A shard for each of KEYS. Leave them unchanged."""
+    if bucket.params_shard is not None:
+        return _unscaled(bucket)
+    remainders = bucket.param_remainders_shard
+    weights = torch.zeros_like(bucket.exp_avg_shard, dtype=bucket.dtype if remainders is None else torch.bfloat16)
+    for slot, fragment in bucket.local_members:
+        cut(weights, fragment.shard_range).copy_(local_part(slot, fragment, slot.param, weights.device))
+    return [weights if remainders is None else sharded_adam.join_master(weights, remainders), *_stored(bucket)]
+
+
+def write(bucket: StateBucket, whole: Callable[[Slot, str], Tensor]) -> None:
+    """Take this rank's part of `whole(slot, key)` for each of KEYS."""
+    with editing(bucket) as shards:
+        for slot, fragment in bucket.local_members:
+            for key, shard in zip(KEYS[-len(shards) :], shards):
+                cut(shard, fragment.shard_range).copy_(local_part(slot, fragment, whole(slot, key), shard.device))
+            if bucket.param_remainders_shard is not None:
+                master = local_part(slot, fragment, whole(slot, "param"), shards[0].device).float()
+                cut(bucket.param_remainders_shard, fragment.shard_range).copy_(sharded_adam.split_master(master)[1])
