@@ -17,6 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import apogee.kernels
+from apogee.kernels import layer_norm_shapes
 from apogee.runtime import backend
 from apogee.runtime.launcher import Kernel
 
@@ -24,6 +25,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.workloads import launch_everything
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+SHARED_MEMORY = 1024 * {80: 163, 86: 99, 90: 227, 100: 227}[int(sys.argv[1])]
 variants = {}
 
 
@@ -45,13 +47,14 @@ def compile_instead(kernel, programs, device, *args, warps, double=False):
             wide_loads=len(
                 re.findall(r"ld\.global[.\w:]*\.(v4\.[bf]32|v2\.[bf]64|v8\.b32|v4\.b64)|cp\.async\.cg", ptx)
             ),
-            shared=compiled.metadata.shared,
+            spare_shared=SHARED_MEMORY - compiled.metadata.shared,
         )
 
 
 if __name__ == "__main__":
     backend.uses_kernels = lambda device: True
     Kernel.launch = compile_instead
+    layer_norm_shapes.shared_memory = lambda device: SHARED_MEMORY
     if len(sys.argv) > 2:
         importlib.import_module("support.launch_" + sys.argv[2]).launch(torch.device("cpu"))
     else:

@@ -26,5 +26,5 @@ def test_every_kernel_has_vector_loads_and_no_spills(generation):
     report = json.loads(result.stdout)
     variants = report["variants"]
     assert sorted({variant["name"] for variant in variants}) == report["defined"]
-    assert [v for v in variants if v["stack"] > 0] == []
+    assert [v for v in variants if v["stack"] > 0 or v["spare_shared"] < 0] == []
     assert [v for v in variants if v["wide_loads"] == 0 and v["name"] not in SMALL_KERNELS] == []

@@ -40,6 +40,13 @@ def test_each_width(device, kernels, width, rms, dtype, from_output):
     assert_same(kernels.backward(*args), grads)
 
 
+@pytest.mark.parametrize("width", [768, 5120, 20000])
+@pytest.mark.parametrize("dtype", [F16, F32], ids=name_of)
+def test_constant_rows_give_zeros(device, kernels, width, dtype):
+    x = (10 * torch.rand(8, 1)).to(device, dtype).repeat(1, width)
+    assert not kernels.forward(x, None, None, 1e-12, False, dtype, width)[0].any()
+
+
 @pytest.mark.parametrize("width", [1000, 40000])
 def test_a_large_mean_does_not_swamp_the_variance(device, kernels, width):
     x = (torch.randn(3, width) + 4096).to(device)

@@ -83,6 +83,12 @@ def test_masked_logits(device):
     check(logits, labels, smoothing=0.0)
 
 
+@pytest.mark.parametrize("value", [-1e9, 1e6, torch.finfo(F32).min])
+def test_a_row_of_huge_logits(device, value):
+    logits, labels = inputs(device, 3, 100)
+    check(logits + value, labels, smoothing=0.0)
+
+
 @pytest.mark.parametrize("value", [INF, float("nan")])
 def test_overflow_reaches_the_loss_and_the_gradient(device, value):
     logits, labels = inputs(device, 3, 1203, F16)

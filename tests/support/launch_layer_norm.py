@@ -10,6 +10,7 @@ def launch(device):
         (1000, False, False, torch.bfloat16),
         (128, True, True, torch.float32),
         (8192, False, True, torch.bfloat16),
+        (8192, False, True, torch.float32),
         (16384, False, False, torch.float16),
         (20000, False, False, torch.float64),
     ]:

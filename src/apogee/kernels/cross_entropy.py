@@ -113,13 +113,14 @@ def cross_entropy_kernel(
     smoothed = tl.where(smoothing != 0, smoothing * (peak - mean), 0.0)
     loss = log_mass + (1 - smoothing) * (peak - chosen.to(FLOAT)) + smoothed
     tl.store(losses_ptr + row, tl.where(padded, 0.0, tl.where(valid, loss, float("nan"))))
-    tl.store(log_sums_ptr + row, peak + log_mass)
+    tl.store(log_sums_ptr + 2 * row, peak)
+    tl.store(log_sums_ptr + 2 * row + 1, log_mass)
 
 
 @triton.jit
-def store_gradient(source, target, mask, is_label, log_sum, factor, padded, on_label, off_label):
-    x = tl.load(source, mask, other=0.0).to(log_sum.dtype)
-    slopes = exp(x - log_sum) - tl.where(is_label, on_label, off_label)
+def store_gradient(source, target, mask, is_label, peak, log_mass, factor, padded, on_label, off_label):
+    x = tl.load(source, mask, other=0.0).to(peak.dtype)
+    slopes = exp((x - peak) - log_mass) - tl.where(is_label, on_label, off_label)
     tl.store(target, tl.where(padded, 0.0, factor * slopes), mask)
 
 
@@ -133,7 +134,8 @@ def cross_entropy_backward_kernel(
     body_start, head, body = split_row(row * width, width)
     if stride is not None:
         logits_ptr += row * (stride - width)
-    label, log_sum = tl.load(labels_ptr + row), tl.load(log_sums_ptr + row)
+    label = tl.load(labels_ptr + row)
+    peak, log_mass = tl.load(log_sums_ptr + 2 * row), tl.load(log_sums_ptr + 2 * row + 1)
     factor = tl.where((label >= 0) & (label < width), tl.load(grad_ptr + row * grad_stride).to(FLOAT), float("nan"))
     padded = is_padded(label, padding)
     on_label, off_label = scalar(on_label_arg, FLOAT), scalar(off_label_arg, FLOAT)
@@ -143,14 +145,15 @@ def cross_entropy_backward_kernel(
     inside = lanes < (tl.minimum(body - tile * BLOCK, BLOCK) // _ALIGNMENT).to(tl.int32) * _ALIGNMENT
     is_label = lanes == tl.minimum(tl.maximum(label - head - tile * BLOCK, -1), BLOCK).to(tl.int32)
     store_gradient(
-        logits_ptr + offsets, result_ptr + offsets, inside, is_label, log_sum, factor, padded, on_label, off_label
-    )
+        logits_ptr + offsets, result_ptr + offsets, inside, is_label,
+        peak, log_mass, factor, padded, on_label, off_label,
+    )  # fmt: skip
     if tile == tiles - 1:
         columns = end_columns(head, body)
         ends = row * width + columns
         store_gradient(
             logits_ptr + ends, result_ptr + ends, columns < width, columns == label,
-            log_sum, factor, padded, on_label, off_label,
+            peak, log_mass, factor, padded, on_label, off_label,
         )  # fmt: skip
 
 
@@ -161,7 +164,7 @@ def _with_dense_rows(logits: Tensor) -> Tensor:
 def forward(logits: Tensor, labels: Tensor, smoothing: float, padding: Optional[int]) -> Tuple[Tensor, Tensor]:
     logits, dtype = _with_dense_rows(logits), compute_dtype([logits.dtype])
     rows, width = logits.shape
-    losses, log_sums = logits.new_empty(rows, dtype=dtype), logits.new_empty(rows, dtype=dtype)
+    losses, log_sums = logits.new_empty(rows, dtype=dtype), logits.new_empty((rows, 2), dtype=dtype)
     warps = 1 if width <= _NARROW else 4 if width <= _WIDE else 8
     cross_entropy_kernel.launch(
         rows, logits.device, logits, labels.contiguous(), losses, log_sums, width, logits.stride(0), smoothing, padding,

@@ -58,6 +58,7 @@ def _wide_statistics(x_ptr, present, RMS: tl.constexpr, WIDTH: tl.constexpr, BLO
             squares += deviation * (x - means)
     counts = (WIDTH // BLOCK + (lanes < WIDTH % BLOCK)).to(FLOAT)
     mean = _row_sums(means * counts) / WIDTH
+    mean += _row_sums((means - mean) * counts) / WIDTH  # see the forward kernel
     return mean, _row_sums(squares + counts * (means - mean) * (means - mean))
 
 
@@ -73,6 +74,8 @@ def layer_norm_forward_kernel(
         centred = _load(x_ptr, present, lanes, WIDTH, FLOAT)
         if mean_ptr is not None:
             mean = _row_sums(centred) / WIDTH
+            # In a constant row, the mean's rounding error would be normalized as if it were the signal.
+            mean += _row_sums(tl.where(lanes < WIDTH, centred - mean, 0.0)) / WIDTH
             centred = tl.where(lanes < WIDTH, centred - mean, 0.0)
         squares = _row_sums(centred * centred)
     else:
@@ -96,7 +99,7 @@ def layer_norm_forward_kernel(
 
 @triton.jit
 def _backward_terms(
-    dy_ptr, saved_ptr, present, columns, mean, invvar, weight, weight_ptr, bias_ptr, eps,
+    dy_ptr, saved_ptr, present, columns, mean, invvar, weight, weight_ptr, bias, eps,
     FROM_OUTPUT: tl.constexpr, WIDTH: tl.constexpr, FLOAT: tl.constexpr,
 ):  # fmt: skip
     """dy, the normalized input, and dy * weight."""
@@ -104,10 +107,10 @@ def _backward_terms(
     if not FROM_OUTPUT:
         normalized = (saved - mean) * invvar
     elif weight_ptr is None:
-        normalized = saved - _parameter(bias_ptr, columns, 0, WIDTH, FLOAT)
+        normalized = saved - bias
     else:
         divisor = tl.where(tl.abs(weight) >= eps, weight, tl.where(weight < 0, -eps, eps))
-        normalized = (saved - _parameter(bias_ptr, columns, 0, WIDTH, FLOAT)) * tl.where(divisor == 0, 0.0, 1 / divisor)
+        normalized = (saved - bias) * tl.where(divisor == 0, 0.0, 1 / divisor)
     return dy, normalized, dy * weight
 
 
@@ -135,8 +138,9 @@ def layer_norm_row_sums_kernel(
     for start in range(0, WIDTH, BLOCK):
         columns = start + tl.arange(0, BLOCK)[None, :]
         weight = _parameter(weight_ptr, columns, 1, WIDTH, FLOAT)
+        bias = _parameter(bias_ptr, columns, 0, WIDTH, FLOAT)
         _, normalized, g = _backward_terms(
-            dy_ptr, saved_ptr, present, columns, mean, invvar, weight, weight_ptr, bias_ptr, scalar(eps, FLOAT),
+            dy_ptr, saved_ptr, present, columns, mean, invvar, weight, weight_ptr, bias, scalar(eps, FLOAT),
             FROM_OUTPUT, WIDTH, FLOAT,
         )  # fmt: skip
         along += g * normalized
@@ -158,29 +162,15 @@ def layer_norm_backward_kernel(
     floor = scalar(eps, FLOAT)
     dweight, dbias = tl.zeros((ROWS, BLOCK), FLOAT), tl.zeros((ROWS, BLOCK), FLOAT)
     weight = _parameter(weight_ptr, columns, 1, WIDTH, FLOAT)
+    bias = _parameter(bias_ptr, columns, 0, WIDTH, FLOAT)
     for tile in tl.range(worker, tl.cdiv(count, ROWS), workers, num_stages=STAGES):
         rows = _tile_rows(tile, ROWS)
         present = rows < count
-        dy_row_ptr, saved_row_ptr = (
-            dy_ptr + rows * dy_stride * STRIDE_UNIT,
-            saved_ptr + rows * saved_stride * STRIDE_UNIT,
-        )
         mean, invvar = _statistics(mean_ptr, invvar_ptr, rows, present, FLOAT)
         dy, normalized, g = _backward_terms(
-            dy_row_ptr,
-            saved_row_ptr,
-            present,
-            columns,
-            mean,
-            invvar,
-            weight,
-            weight_ptr,
-            bias_ptr,
-            floor,
-            FROM_OUTPUT,
-            WIDTH,
-            FLOAT,
-        )
+            dy_ptr + rows * dy_stride * STRIDE_UNIT, saved_ptr + rows * saved_stride * STRIDE_UNIT, present, columns,
+            mean, invvar, weight, weight_ptr, bias, floor, FROM_OUTPUT, WIDTH, FLOAT,
+        )  # fmt: skip
         dweight += dy * normalized
         dbias += dy
         if sums_ptr is not None:

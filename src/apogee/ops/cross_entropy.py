@@ -1,4 +1,4 @@
-"""Cross entropy with label smoothing, which keeps only the logits and one number a row for its backward."""
+"""Cross entropy with label smoothing, which keeps only the logits and two numbers a row for its backward."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from apogee.runtime.versions import is_compiling, is_tracing
 
 def _forward_shapes(logits: Tensor, *unused: Any) -> tuple[Tensor, Tensor]:
     losses = logits.new_empty(logits.shape[0], dtype=compute_dtype([logits.dtype]))
-    return losses, torch.empty_like(losses)
+    return losses, losses.new_empty((logits.shape[0], 2))
 
 
 _forward = routed(
@@ -95,7 +95,8 @@ def forward_with_log_sums(logits: Tensor, labels: Tensor, smoothing: float) -> t
     """The loss and the logsumexp of each row, with no padding and no autograd graph."""
     _check(logits, labels, None)
     with torch.no_grad():
-        return _forward(logits, labels, smoothing, None)
+        losses, log_sums = _forward(logits, labels, smoothing, None)
+        return losses, log_sums.sum(1, dtype=log_sums.dtype)
 
 
 def backward_from_log_sums(grad: Tensor, logits: Tensor, log_sums: Tensor, labels: Tensor, smoothing: float) -> Tensor:
@@ -106,4 +107,6 @@ def backward_from_log_sums(grad: Tensor, logits: Tensor, log_sums: Tensor, label
     with torch.no_grad():
         if log_sums.dtype != compute_dtype([logits.dtype]):  # rounded to bfloat16, it puts gradients off by percents
             log_sums = _forward(logits, labels, smoothing, None)[1]
+        else:
+            log_sums = torch.stack([log_sums, torch.zeros_like(log_sums)], 1)
         return _backward(grad, logits, log_sums, labels, smoothing, None)

@@ -58,13 +58,13 @@ def _dense(parameter: Tensor | None) -> Tensor | None:
 
 
 def _forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float, silu: bool) -> Any:
-    return _run(portable.forward, x, x, _dense(weight), _dense(bias), groups, float(eps), silu)
+    return _run(portable.forward, x, x, _dense(weight), _dense(bias), int(groups), float(eps), silu)
 
 
 def _backward(
     grad: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, stats: Tensor, groups: int, silu: bool
 ) -> Any:
-    return _run(portable.backward, x, grad, x, _dense(weight), _dense(bias), stats.contiguous(), groups, silu)
+    return _run(portable.backward, x, grad, x, _dense(weight), _dense(bias), stats.contiguous(), int(groups), silu)
 
 
 def _registered_backward(grad: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, *args: Any) -> Any:

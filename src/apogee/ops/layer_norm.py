@@ -142,7 +142,7 @@ def check(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence
         if parameter.device != x.device:
             raise RuntimeError(f"The {name} is on {parameter.device}, but the input is on {x.device}.")
     width = 1
-    for size in shape:
+    for size in x.shape[-len(shape) :]:  # `shape` may hold NumPy's integers, which no kernel takes
         width *= size
     return width
 

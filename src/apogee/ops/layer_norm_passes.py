@@ -59,7 +59,7 @@ def run_backward(
     function = portable.backward
     if kernels and dy.numel():
         function, dy, saved = kernel_twin(function), _as_rows(dy, width), _as_rows(saved, width)
-        mean, invvar = _as_vector(mean), invvar.contiguous()  # hooks on saved tensors may change any layout
+    mean, invvar = _as_vector(mean), invvar.contiguous()  # hooks on saved tensors may change any layout
     eps = max(eps, LEAST_DIVISOR) if from_output else eps
     dx, dweight, dbias = function(
         dy, saved, mean, invvar, _as_vector(weight), _as_vector(bias), eps, rms, from_output, dx_dtype, width

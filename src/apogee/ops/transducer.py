@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -153,7 +154,7 @@ def arguments(
 ) -> tuple[Any, ...]:
     """The checked arguments of the functions here. `max_f_len` counts only for packed input."""
     frames = max_f_len if offsets is not None else x.shape[1] if x.dim() > 1 else 0
-    frames, blank = [int(number) if isinstance(number, Tensor) else number for number in (frames, blank)]
+    frames, blank = [int(number) if isinstance(number, (Tensor, Integral)) else number for number in (frames, blank)]
     _check_shapes(x, label, f_len, y_len, offsets, frames, blank)
     return x, label, f_len, y_len, offsets, frames, blank
 

@@ -27,15 +27,18 @@ def _columns(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def forward(logits: Tensor, labels: Tensor, smoothing: float, padding: int | None) -> tuple[Tensor, Tensor]:
-    """The loss and the logsumexp of each row."""
+    """The loss of each row, and its logsumexp in two terms: a huge peak would swallow the other one."""
     padded = _padded(labels, padding)
     x = _widened(logits, padded)
     columns, validity = _columns(x, labels)
-    log_sums = x.logsumexp(1)
-    losses = log_sums - x.gather(1, columns).squeeze(1)
+    peaks = x.detach().amax(1)
+    peaks = peaks.masked_fill(peaks.isinf(), 0)
+    x = x - peaks[:, None]
+    log_masses = x.exp().sum(1).log()
+    losses = log_masses - x.gather(1, columns).squeeze(1)
     if smoothing != 0:  # or a logit of -inf would give NaN
-        losses = (1 - smoothing) * losses + smoothing * (log_sums - x.mean(1))
-    return (losses * validity).masked_fill(padded, 0), log_sums
+        losses = (1 - smoothing) * losses + smoothing * (log_masses - x.mean(1))
+    return (losses * validity).masked_fill(padded, 0), torch.stack([peaks, log_masses], 1)
 
 
 def backward(
@@ -44,7 +47,7 @@ def backward(
     padded = _padded(labels, padding)
     x = _widened(logits, padded)
     columns, validity = _columns(x, labels)
-    slopes = (x - log_sums[:, None]).exp_() - smoothing / x.shape[1]
+    slopes = (x - log_sums[:, :1]).sub_(log_sums[:, 1:]).exp_() - smoothing / x.shape[1]
     slopes = slopes.scatter_add(1, columns, torch.full_like(columns, smoothing - 1, dtype=x.dtype))
     factors = (grad.to(x.dtype) * validity).masked_fill(padded, 0)
     return (slopes * factors[:, None]).to(logits.dtype)

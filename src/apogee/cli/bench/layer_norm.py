@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from apogee import nn
-from apogee.cli.bench.job import Job, installed
+from apogee.cli.bench.job import Call, Job, installed
 from apogee.cli.bench.layers import Function, layer_jobs, with_torch_peers
 
 _SHAPES = [(512, 768), (65536, 768), (32768, 4096), (16384, 8192), (8192, 16384), (524288, 128)]
 # These keep the launch table honest: it was not fitted to the shapes above alone.
 _OTHERS = [(65536, 1000, torch.bfloat16), (16384, 5120, torch.bfloat16), (8192, 12288, torch.bfloat16)]
 _OTHERS += [(32768, 768, torch.float32), (16384, 4096, torch.float32)]
+_DEPTH = 12
 
 
 def _inputs(kinds: dict[str, Any], rows: int, width: int, dtype: torch.dtype, device: torch.device) -> list[Any]:
@@ -36,6 +37,13 @@ def _calling(who: str) -> Function:
     return call
 
 
+def _stack(kind: Any, rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Call:
+    """A Linear keeps the norm's result anyway, so a norm that needs no more than that halves the activations."""
+    layers = [layer for _ in range(_DEPTH) for layer in (kind(width), torch.nn.Linear(width, width))]
+    model, x = torch.nn.Sequential(*layers).to(device, dtype), torch.randn(rows, width, dtype=dtype, device=device)
+    return lambda: torch.autograd.grad(model(x), list(model.parameters()), x)
+
+
 def jobs(device: torch.device) -> Iterator[Job]:
     on_gpu = device.type == "cuda"
     cases = [(*shape, torch.bfloat16) for shape in _SHAPES] + _OTHERS if on_gpu else [(4096, 768, torch.float32)]
@@ -53,3 +61,10 @@ def jobs(device: torch.device) -> Iterator[Job]:
             input_bytes = rows * width * torch.finfo(dtype).bits // 8
             make_inputs = functools.partial(_inputs, kinds, rows, width, dtype, device)
             yield from layer_jobs(name, size, functions, make_inputs, 5 * input_bytes, 2 * input_bytes)
+    if on_gpu:
+        lean = functools.partial(nn.FusedLayerNorm, memory_efficient=True)
+        kinds = {"apogee": lean, "apogee, keeping inputs": nn.FusedLayerNorm, "torch": torch.nn.LayerNorm}
+        stacks = {
+            who: functools.partial(_stack, kind, 32768, 1024, torch.bfloat16, device) for who, kind in kinds.items()
+        }
+        yield Job("memory_efficient", f"{_DEPTH}x32768x1024", 0, stacks)
