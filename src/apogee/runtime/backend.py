@@ -9,6 +9,7 @@ import warnings
 
 import torch
 
+from apogee.runtime import toolchain
 from apogee.runtime.versions import TORCH, major_minor
 
 _CHOICES = ("auto", "portable", "triton")
@@ -65,15 +66,24 @@ def fall_back(reason: str) -> None:
         raise RuntimeError(f"APOGEE_BACKEND=triton, but no kernel can serve this call: {reason}.")
 
 
-@functools.lru_cache(maxsize=None)
-def obstacle(device: torch.device) -> str | None:
-    """Why the kernels cannot run on this GPU, with the cure; None if they can."""
+def limitation(device: torch.device) -> str | None:
+    """Why this GPU or this torch has no kernels, however well the machine is set up; None if it has."""
     if torch.version.hip is not None:
         return "the kernels serve NVIDIA GPUs only"
     if torch.cuda.get_device_capability(device) < (8, 0):
         return f"the kernels need an Ampere GPU (sm_80) or later, and {torch.cuda.get_device_name(device)} is older"
     if TORCH < (2, 7) or importlib.util.find_spec("triton") is None:
         return "the kernels need Triton 3.3 or later, which comes with the Linux CUDA builds of torch 2.7 and later"
+    return None
+
+
+@functools.lru_cache(maxsize=None)
+def obstacle(device: torch.device) -> str | None:
+    """Why the kernels cannot run on this GPU, with the cure; None if they can."""
+    # With a warm cache the trial launch needs no toolchain, but the next new kernel would, in mid-step.
+    reason = limitation(device) or toolchain.compiler_fault() or toolchain.cache_fault()
+    if reason is not None:
+        return reason
     if interpreting():
         return "TRITON_INTERPRET is set; unset it"
     try:
@@ -88,7 +98,7 @@ def obstacle(device: torch.device) -> str | None:
         raise
     except Exception as error:  # A broken toolchain fails in many ways; the caller reports each.
         return (
-            f"a trial launch failed with {error!r}. Triton needs a C compiler (gcc, clang or $CC), "
-            "Python.h (the python3-dev package) and a writable TRITON_CACHE_DIR"
+            f"a trial launch failed with {error!r}. Triton needs the version that came with torch, "
+            "a C compiler that can link (set CC to choose one), and libcuda.so.1 in `ldconfig -p`"
         )
     return None
