@@ -10,6 +10,7 @@ from torch import Tensor
 
 from apogee.amp import _gradients
 from apogee.amp._state import _amp_state
+from apogee.runtime import unreduced
 
 
 @contextlib.contextmanager
@@ -30,6 +31,7 @@ def scale_loss(
         loss_id: which of `initialize`'s `num_losses` scalers to use.
         model: not used.
         delay_unscale: leave the gradients scaled, for a later block to finish. It saves time in accumulation.
+            A backward under `no_sync` of `apex.parallel.DistributedDataParallel` implies it.
         delay_overflow_check: unscale, but leave the result of the check in the scaler's `_overflow_buf`.
     """
     if not hasattr(_amp_state, "opt_properties"):
@@ -62,9 +64,13 @@ def scale_loss(
     finally:
         for stash in stashes:
             stash.in_block = False
+    # Unscaled now, gradients of `no_sync` would go aside and miss their reduction, and one rank could overflow alone.
+    implied = not (delay_unscale or delay_overflow_check) and _awaits_reduction(listed)
+    delay_unscale = delay_unscale or implied
     together = [weakref.ref(optimizer) for optimizer in listed] if delay_unscale and len(listed) > 1 else ()
     for stash in stashes:
         stash.params_have_scaled_gradients, stash.pending, stash.delayed_with = True, (loss_id, scale), together
+        stash.delay_is_implied = implied
     if not delay_unscale:
         finish_backward(listed, loss_id, not delay_overflow_check)
 
@@ -99,6 +105,23 @@ def _open(optimizers: Sequence[Any], scale: float) -> list[Any]:
             _gradients.multiply([param.grad for param in params], scale / stash.pending[1])
             stash.pending = (stash.pending[0], scale)
     return opened
+
+
+def _awaits_reduction(optimizers: Sequence[Any]) -> bool:
+    """Whether data parallelism has yet to reduce the gradients. If it does so outside a block, they get unscaled."""
+    stashes = [optimizer._amp_stash for optimizer in optimizers]
+
+    def resume() -> None:
+        if any(stash.unscaled_before_reduction for stash in stashes):
+            raise RuntimeError(
+                "amp.master_params unscaled this rank's gradients under no_sync, so they have missed their reduction. "
+                "Call it only after the last backward of a step."
+            )
+        if stashes[0].params_have_scaled_gradients and not stashes[0].in_block and not _awaits_reduction(optimizers):
+            finish_delayed(optimizers[0])
+
+    params = (param for stash in stashes for param in stash.direct_params + stash.model_params)
+    return unreduced.postpone(params, tuple(map(id, optimizers)), resume)
 
 
 def finish_delayed(optimizer: Any) -> None:

@@ -29,6 +29,9 @@ def master_params(optimizer: Any) -> Iterator[Tensor]:
     stash = getattr(optimizer, "_amp_stash", None)
     if isinstance(stash, Stash):
         stash.refresh_masters()
+        if stash.delay_is_implied and stash.params_have_scaled_gradients and not stash.in_block:
+            finish_delayed(optimizer)  # the caller asked for no delay, so expects unscaled gradients
+            stash.unscaled_before_reduction = True
     for group in optimizer.param_groups:
         yield from group["params"]
 
@@ -71,6 +74,7 @@ def _copy_masters_to_model(optimizer: Any) -> None:
 @eager_only
 def _run_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     stash: Stash = optimizer._amp_stash
+    stash.unscaled_before_reduction = False
     positional = bool(args) and callable(args[0])
     closure = args[0] if positional else kwargs.get("closure")
     if _overflowed(optimizer):
@@ -174,7 +178,7 @@ def _drop_master_grads(stash: Stash) -> None:
 def _zero_grad(optimizer: Any, *args: Any, **kwargs: Any) -> None:
     stash: Stash = optimizer._amp_stash
     stash.set_aside.clear()
-    stash.params_have_scaled_gradients = False
+    stash.params_have_scaled_gradients = stash.unscaled_before_reduction = False
     if not stash.with_masters:
         _methods.original(optimizer, "zero_grad")(*args, **kwargs)
         return

@@ -41,6 +41,8 @@ class Stash(AmpOptimizerState):
         self.in_block = False
         self.pending: tuple[int, float] = (0, 1.0)  # the loss id and the scale of gradients that are still scaled
         self.delayed_with: Sequence[Any] = ()  # weak references to the optimizers of a delayed block, if several
+        self.delay_is_implied = False  # by a backward whose gradients data parallelism did not reduce
+        self.unscaled_before_reduction = False
         self.overflowed: Any = None  # the loss id and the scaler that caused the coming skip
         self._members: list[list[int]] | None = None
         self._frozen: list[Tensor] = []

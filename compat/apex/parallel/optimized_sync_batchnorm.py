@@ -1,0 +1,1 @@
+from apogee.distributed import SyncBatchNorm
