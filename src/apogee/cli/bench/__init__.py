@@ -12,6 +12,7 @@ import torch
 from apogee.cli.bench import (
     amp,
     attention,
+    ddp,
     dense,
     gradcheck,
     group_norm,
@@ -22,11 +23,25 @@ from apogee.cli.bench import (
     report,
     runner,
     transducer,
+    zero,
 )
 
 SUITES = [
     suite.jobs
-    for suite in (optimizers, amp, layer_norm, group_norm, dense, attention, losses, transducer, linalg, gradcheck)
+    for suite in (
+        optimizers,
+        amp,
+        layer_norm,
+        group_norm,
+        dense,
+        attention,
+        losses,
+        transducer,
+        linalg,
+        gradcheck,
+        ddp,
+        zero,
+    )
 ]
 
 

@@ -40,7 +40,7 @@ def save(layout: Layout, groups: Sequence[Group], step: int | Tensor) -> dict[st
             for slot, fragment in bucket.members:
                 cut(flats[slot][key], fragment.param_range).copy_(cut(whole, fragment.bucket_range))
     state: dict[Any, Any] = {"step": copy.deepcopy(step)}
-    packed = [{**copy.deepcopy({**group, "params": None}), "params": []} for group in groups]
+    packed: list[Group] = [{**copy.deepcopy({**group, "params": None}), "params": []} for group in groups]
     for index, slot in enumerate(layout.slots.values()):
         state[index] = {key: slot.shaped(flat).contiguous() for key, flat in flats.pop(slot).items()}
         packed[slot.group_id]["params"].append(index)

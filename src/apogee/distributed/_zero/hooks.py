@@ -9,31 +9,12 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
+from apogee.distributed._watch import Watch, at_end_of_backward
 from apogee.distributed._zero.layout import Slot
-from apogee.runtime.versions import TORCH, stream_handle
+from apogee.runtime.versions import stream_handle
 
 # By the parameter's id. Were an older optimizer to keep listening, it would take the gradients of its successor.
 _listeners: weakref.WeakValueDictionary[int, Listener] = weakref.WeakValueDictionary()
-
-
-def _after_accumulation(param: Tensor, hook: Callable[..., None]) -> tuple[Any, Any]:
-    """Register `hook`, even on a parameter that is frozen for now. Returns its handle, and what must stay alive."""
-    trainable = param.requires_grad
-    param.requires_grad_(True)
-    if TORCH >= (2, 1):
-        registration = param.register_post_accumulate_grad_hook(hook), None
-    else:
-        with torch.enable_grad():
-            node: Any = param.expand_as(param).grad_fn
-        accumulator = node.next_functions[0][0]
-        registration = accumulator.register_hook(hook), accumulator
-    param.requires_grad_(trainable)
-    return registration
-
-
-def _remove(registrations: list[tuple[Any, Any]]) -> None:
-    for handle, _ in registrations:
-        handle.remove()
 
 
 class Listener:
@@ -41,10 +22,10 @@ class Listener:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._lock = device, threading.Lock()
-        self._registrations: list[tuple[Any, Any]] = []
+        self._watch = Watch(self._begin, self._hear)
+        self._slots: dict[int, Slot] = {}
         self._stream: Any = None  # that of this pass's first gradient
         self.in_backward = self.replaced = False
-        weakref.finalize(self, _remove, self._registrations).atexit = False
 
     def on_gradient(self, slot: Slot) -> None:
         raise NotImplementedError
@@ -52,28 +33,30 @@ class Listener:
     def on_backward_end(self) -> None:
         raise NotImplementedError
 
-    def listen(self, slot: Slot) -> None:
-        previous = _listeners.get(id(slot.param))
-        if previous is not None:
-            previous.replaced = True
-            _remove(previous._registrations)
-        _listeners[id(slot.param)] = self
-        listener, weak_slot = weakref.ref(self), weakref.ref(slot)
+    def listen(self, slots: dict[int, Slot]) -> None:
+        """Follow all these slots, by their parameters' ids. Frozen ones too, as they may thaw at any time."""
+        for key in slots:
+            previous = _listeners.get(key, self)
+            if previous is not self:
+                previous.replaced = True
+                previous._watch.follow([])
+            _listeners[key] = self
+        self._slots = slots
+        frozen = [slot.param.requires_grad_(True) for slot in slots.values() if not slot.param.requires_grad]
+        self._watch.follow([slot.param for slot in slots.values()])
+        for param in frozen:
+            param.requires_grad_(False)
 
-        def hook(*_: Any) -> None:
-            alive, its_slot = listener(), weak_slot()
-            if alive is not None and its_slot is not None and its_slot.param.grad is not None:
-                alive._hear(its_slot)
+    def _begin(self) -> None:
+        if not self.in_backward:
+            self.in_backward = True
+            self._stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
+            at_end_of_backward(self._end)
 
-        self._registrations.append(_after_accumulation(slot.param, hook))
-
-    def _hear(self, slot: Slot) -> None:
+    def _hear(self, param: Tensor) -> None:
         with self._lock:
-            if not self.in_backward:
-                self.in_backward = True
-                self._stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
-                torch.autograd.Variable._execution_engine.queue_callback(self._end)
-            self._in_turn(lambda: self.on_gradient(slot))
+            self._begin()
+            self._in_turn(lambda: self.on_gradient(self._slots[id(param)]))
 
     def _end(self) -> None:
         with self._lock:

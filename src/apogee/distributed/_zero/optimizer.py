@@ -150,8 +150,8 @@ class DistributedFusedAdam(torch.optim.Optimizer):
                     self._everyone.broadcast(param.detach())
                 slot = Slot(param, index, position)
                 self._layout.add(slot)
-                self._gradients.listen(slot)
                 self.state[param]["fragments"] = slot.fragments
+        self._gradients.listen(self._layout.slots)
         self._place_rates([self.param_groups[index] for index in indices], adopt=False)
 
     def _place_rates(self, groups: Iterable[Group], adopt: bool) -> None:
@@ -332,6 +332,11 @@ class DistributedFusedAdam(torch.optim.Optimizer):
             update.step(self._layout, self._rules(), GradControl(self._grad_scale, overflow), self.pipeline_size)
 
     def _check_step(self) -> None:
+        if hasattr(self, "_amp_stash"):
+            raise RuntimeError(
+                "amp unscales and checks .grad, and cannot reach the gradients of DistributedFusedAdam. "
+                "Use torch.autocast, with a GradScaler for float16."
+            )
         self._layout.check_unchanged(self.param_groups)
         for index, group in enumerate(self.param_groups):
             check_hyperparameters(f"param_groups[{index}]", group)

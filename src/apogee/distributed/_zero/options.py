@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from apogee.distributed._groups import require_group
 from apogee.optim._cohort import parameter_name
 from apogee.runtime.tensors import FLOATS, HALVES, is_expanded, is_plain
 
@@ -73,11 +74,7 @@ def check_pipeline(bucket_cap_mb: float, pipeline_size: int, nccl_ub: bool, cont
 
 def check_groups(whole: Any, distributed: Any, redundant: Any) -> tuple[Any, Any]:
     """The first two groups with their defaults filled in."""
-    if not (dist.is_available() and dist.is_initialized()):
-        raise RuntimeError(
-            "DistributedFusedAdam needs a process group. Call torch.distributed.init_process_group first, "
-            "or use FusedAdam in a single process."
-        )
+    require_group("DistributedFusedAdam")
     whole = dist.group.WORLD if whole is None else whole
     distributed = whole if distributed is None else distributed
     named = {"process_group": whole, "distributed_process_group": distributed, "redundant_process_group": redundant}
