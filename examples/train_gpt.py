@@ -1,25 +1,32 @@
 #!/usr/bin/env python3
-"""Train a byte-level GPT on a text file, the way a script written for NVIDIA's Apex would."""
+"""Train a byte-level GPT on a text file, the way a script written for NVIDIA's Apex would.
+
+On several GPUs or CPU processes: torchrun --nproc-per-node 2 examples/train_gpt.py --parallel ddp
+"""
 
 from __future__ import annotations
 
 import argparse
 import codecs
 import contextlib
+import os
 import sys
 import time
 from pathlib import Path
 from typing import Callable, ContextManager, NamedTuple, Tuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import trange
 
 from apex import amp
+from apex.contrib.optimizers.distributed_fused_adam import DistributedFusedAdam
 from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
 from apex.normalization import FusedLayerNorm
 from apex.optimizers import FusedAdam
+from apex.parallel import DistributedDataParallel
 
 
 class Size(NamedTuple):
@@ -145,6 +152,39 @@ def baseline_trainer(model: nn.Module, lr: float, level: str | None) -> Trainer:
     return optimizer, learn
 
 
+def zero_trainer(model: nn.Module, lr: float) -> Trainer:
+    """The optimizer averages the gradients itself, and each rank keeps only its share of the state."""
+    megabytes = sum(parameter.numel() for parameter in model.parameters()) * 4 / 2**20
+    optimizer = DistributedFusedAdam(parameter_groups(model), lr=lr, betas=(0.9, 0.95), bucket_cap_mb=megabytes / 8)
+
+    def learn(loss: Tensor) -> None:
+        loss.backward()
+        optimizer.clip_grad_norm(MAX_GRAD_NORM)
+        optimizer.step()
+
+    return optimizer, learn
+
+
+def shard(model: GPT, device: torch.device) -> None:
+    """FSDP2: each rank keeps only its share of the weights, and gathers one block at a time."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh)
+
+
+def set_up(args: argparse.Namespace, size: Size, device: torch.device) -> tuple[nn.Module, Trainer]:
+    model = GPT(size, args.baseline).to(device)
+    if args.parallel == "zero":
+        return model, zero_trainer(model, size.lr)
+    if args.parallel == "fsdp":
+        shard(model, device)  # before the optimizer, since it replaces the parameters
+    trainer = (baseline_trainer if args.baseline else apex_trainer)(model, size.lr, args.amp)
+    return DistributedDataParallel(model) if args.parallel == "ddp" else model, trainer
+
+
 def precision(args: argparse.Namespace, device: torch.device) -> ContextManager:
     """Without --amp, bfloat16 on GPUs that have it. With it, the baseline is torch's own float16 recipe."""
     if args.amp and args.baseline:
@@ -158,11 +198,12 @@ def train(args: argparse.Namespace, text: bytes, device: torch.device) -> tuple[
     """Each step's loss, and the seconds that a step takes."""
     size, on_gpu = SIZES[args.size], device.type == "cuda"
     torch.manual_seed(0)
-    model = GPT(size, args.baseline).to(device)
-    optimizer, learn = (baseline_trainer if args.baseline else apex_trainer)(model, size.lr, args.amp)
+    model, (optimizer, learn) = set_up(args, size, device)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1.0, (step + 1) / 10))
     windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(device).unfold(0, size.context + 1, 1)
     starts = torch.randint(len(windows), (args.steps, size.batch)).to(device)
+    if args.parallel:  # the ranks divide the batch that one process would have
+        starts = starts.chunk(dist.get_world_size(), dim=1)[dist.get_rank()]
 
     def now() -> float:
         if on_gpu:
@@ -170,7 +211,7 @@ def train(args: argparse.Namespace, text: bytes, device: torch.device) -> tuple[
         return time.perf_counter()
 
     losses, first_timed, started = [], min(WARM_UP_STEPS, args.steps - 1), 0.0
-    progress = trange(args.steps, unit="step")
+    progress = trange(args.steps, unit="step", disable=not is_first_rank())
     for step in progress:
         if step == first_timed:
             started = now()
@@ -183,13 +224,42 @@ def train(args: argparse.Namespace, text: bytes, device: torch.device) -> tuple[
         losses.append(loss.detach())
         if step % 20 == 0:  # reading the loss waits for the GPU
             progress.set_postfix(loss=f"{loss.item():.2f}")
-    return torch.stack(losses).tolist(), (now() - started) / (args.steps - first_timed)
+    seconds, history = now() - started, torch.stack(losses).float()
+    if args.parallel:
+        dist.all_reduce(history.div_(dist.get_world_size()))
+    return history.tolist(), seconds / (args.steps - first_timed)
+
+
+def is_first_rank() -> bool:
+    return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
+
+
+def join_ranks(args: argparse.Namespace) -> torch.device:
+    """Join the processes that torchrun started, and return this one's device."""
+    if "LOCAL_RANK" not in os.environ:
+        sys.exit(f"error: --parallel needs a launcher: torchrun --nproc-per-node 2 {' '.join(sys.argv)}")
+    if args.baseline or (args.amp and args.parallel != "ddp"):
+        sys.exit(f"error: --parallel {args.parallel} does not go with {'--baseline' if args.baseline else '--amp'}")
+    if args.parallel == "fsdp" and torch.__version__ < "2.6":
+        sys.exit("error: --parallel fsdp needs torch 2.6 or later")
+    batch, ranks, gpus = SIZES[args.size].batch, int(os.environ["WORLD_SIZE"]), torch.cuda.device_count()
+    if batch % ranks:
+        sys.exit(f"error: {ranks} ranks cannot divide a batch of {batch} evenly")
+    if 0 < gpus < int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
+        sys.exit(f"error: more processes than the {gpus} GPU(s) here; set CUDA_VISIBLE_DEVICES= to train on the CPU")
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if gpus else "gloo")
+    return device
 
 
 def describe_backend(args: argparse.Namespace, device: torch.device) -> str:
     import apogee  # only to report: the training itself knows nothing but apex
 
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+    if args.parallel:
+        where += f", {args.parallel} over {dist.get_world_size()} rank(s)"
     return f"backend: {'plain PyTorch' if args.baseline else apogee.backend(device)}, on {where}"
 
 
@@ -200,6 +270,7 @@ def main() -> None:
     parser.add_argument("--size", choices=SIZES, default="tiny")
     parser.add_argument("--amp", choices=["O1", "O2"], help="train in float16 with apex.amp at this level")
     parser.add_argument("--baseline", action="store_true", help="train with plain PyTorch instead")
+    parser.add_argument("--parallel", choices=["ddp", "zero", "fsdp"], help="how the ranks of torchrun share the work")
     args = parser.parse_args()
     if args.steps < 1:
         sys.exit(f"error: --steps must be at least 1, not {args.steps}")
@@ -214,10 +285,14 @@ def main() -> None:
         found = f"has only {len(text)} bytes of text" if text else "is empty"
         sys.exit(f"error: {args.text} {found}; --size {args.size} needs at least {needed} bytes")
 
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    print(f"{describe_backend(args, device)}; {args.size} model; {len(text):,} bytes of text", flush=True)
+    device = join_ranks(args) if args.parallel else torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if is_first_rank():
+        print(f"{describe_backend(args, device)}; {args.size} model; {len(text):,} bytes of text", flush=True)
     losses, seconds = train(args, text, device)
-    print(f"loss {losses[0]:.2f} -> {losses[-1]:.2f}, {seconds * 1e3:.1f} ms/step")
+    if is_first_rank():
+        print(f"loss {losses[0]:.2f} -> {losses[-1]:.2f}, {seconds * 1e3:.1f} ms/step")
+    if args.parallel:
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

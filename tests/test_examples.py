@@ -1,16 +1,19 @@
+import functools
 import re
 import runpy
+import socket
 
 import pytest
 
-from support.machine import ROOT, needs_half_on_this_device, run_python
+from support.machine import HAS_GPU, ROOT, needs_half_on_this_device, needs_torch, run_python
 
 TRAIN_GPT = ROOT / "examples" / "train_gpt.py"
 
 
-def train_gpt(*args):
+@functools.lru_cache(maxsize=None)
+def train_gpt(*args, launcher=()):
     """The first line of the output, and the first and the last loss."""
-    result = run_python(TRAIN_GPT, *args, OMP_NUM_THREADS="1")
+    result = run_python(*launcher, TRAIN_GPT, *args, OMP_NUM_THREADS="1")
     assert result.returncode == 0, result.stderr[-2000:]
     lines = result.stdout.splitlines()
     losses = re.fullmatch(r"loss (\d+\.\d\d) -> (\d+\.\d\d), \d+\.\d ms/step", lines[-1]).groups()
@@ -30,6 +33,33 @@ def test_training_learns_as_plain_pytorch_does():
 def test_training_under_amp_learns(level):
     _, first, last = train_gpt("--amp", level, "--steps", 12)
     assert first == pytest.approx(5.5, abs=0.1) and last < first - 1
+
+
+def torchrun(ranks):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    return (
+        "-m",
+        "torch.distributed.run",
+        f"--nproc_per_node={ranks}",
+        "--master_addr=127.0.0.1",
+        f"--master_port={port}",
+    )
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero", pytest.param("fsdp", marks=needs_torch(2, 6))])
+def test_each_strategy_learns_as_one_process_does(strategy):
+    ranks = 1 if HAS_GPU else 2
+    heading, *losses = train_gpt("--steps", 8, "--parallel", strategy, launcher=torchrun(ranks))
+    assert f"{strategy} over {ranks} rank" in heading
+    assert losses == pytest.approx(train_gpt("--steps", 8)[1:], abs=0.011)  # they are printed to 0.01
+
+
+def test_parallel_training_without_a_launcher_gets_one_line():
+    result = run_python(TRAIN_GPT, "--parallel", "ddp")
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert "torchrun --nproc-per-node 2" in result.stderr
 
 
 def test_the_shared_classifier_learns_all_three_views():

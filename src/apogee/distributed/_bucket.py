@@ -89,7 +89,8 @@ class Bucket:
 def _copy(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     """Copy the second of each pair into the first: on a GPU in one launch, if all pairs have equal strides."""
     if pairs and TORCH >= (2, 1):
-        torch._foreach_copy_(*zip(*pairs))
+        targets, sources = zip(*pairs)
+        torch._foreach_copy_(targets, sources)
     else:
         for target, source in pairs:
             target.copy_(source)

@@ -34,7 +34,7 @@ class Synchronizer:
 
     def __init__(self, wrapper: Any, lease: Lease) -> None:
         self.lease = lease
-        self._wrapper = weakref.proxy(wrapper)  # a cycle would keep a dropped wrapper reducing
+        self._wrapper: Any = weakref.proxy(wrapper)  # a cycle would keep a dropped wrapper reducing
         self._lock = threading.RLock()  # autograd has a thread for each device
         self._running: weakref.ref[Round] | None = None  # dead after a backward that failed
         self._trainable: list[Tensor] = []
@@ -66,7 +66,7 @@ class Synchronizer:
 
     def _on_backward(self) -> Round | None:
         with self._lock:
-            running = self._running and self._running()
+            running = None if self._running is None else self._running()
             if running is None and self._wrapper._disable_allreduce:
                 self._unreduced = self._unreduced or Unreduced(self._params)
             elif running is None:

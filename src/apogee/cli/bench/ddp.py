@@ -57,9 +57,7 @@ class _Ranks:
             pipe.send(True)
         waiting: list[Any] = list(self._pipes)
         while waiting:
-            for pipe in wait(waiting):
-                waiting.remove(pipe)
-                pipe.recv()  # type: ignore[union-attr]
+            waiting.pop(waiting.index(wait(waiting)[0])).recv()
 
 
 def _end(workers: Sequence[Any], pipes: Sequence[Connection], folder: tempfile.TemporaryDirectory[str]) -> None:
