@@ -15,16 +15,28 @@ from support.compare import assert_same
 from support.machine import ROOT, run_python
 
 IMPORT_EVERYTHING = """
-import importlib, json, sys, torch
-before = set(sys.modules)
+import importlib, json, logging, os, sys, warnings, torch
+watched = [
+    torch, torch.Tensor, torch.nn, torch.nn.functional, torch.nn.utils, torch.nn.Module, torch.nn.LayerNorm,
+    torch.optim, torch.optim.Optimizer, torch.autograd, torch.cuda, torch.distributed,
+]
+settings = lambda: (
+    dict(os.environ), list(warnings.filters), list(sys.meta_path), list(logging.root.handlers),
+    torch.get_rng_state().tolist(), torch.get_num_threads(), torch.backends.cuda.matmul.allow_tf32,
+)
+before, members, settings_before = set(sys.modules), [dict(vars(owner)) for owner in watched], settings()
 for name in json.loads(sys.argv[1]):
     importlib.import_module(name)
 heavy = {"triton", "torch._dynamo"} & (set(sys.modules) - before)
 assert not heavy and not torch.cuda.is_initialized(), heavy
+for owner, old in zip(watched, members):
+    patched = [k for k, v in vars(owner).items() if v is not old.get(k, v if type(v) is type(sys) else None)]
+    assert not patched, (owner, patched)
+assert settings() == settings_before
 """
 
 
-def test_every_apex_module_imports_silently_and_starts_nothing():
+def test_every_apex_module_imports_silently_and_starts_and_patches_nothing():
     paths = [path.relative_to(ROOT / "compat").with_suffix("") for path in (ROOT / "compat").rglob("*.py")]
     names = sorted(".".join(part for part in path.parts if part != "__init__") for path in paths)
     result = run_python("-c", IMPORT_EVERYTHING, json.dumps(names))
@@ -35,9 +47,17 @@ def test_extension_names_are_packages_so_that_they_beat_stale_binaries():
     assert [path.name for path in (ROOT / "compat").glob("*.py")] == []
 
 
-def test_a_bare_import_reaches_the_subpackages():
-    program = "import apex; apex.optimizers.fused_adam.FusedAdam, apex.parallel.LARC.LARC, apex.multi_tensor_apply"
-    assert run_python("-c", program).returncode == 0
+BARE_IMPORT = """
+import sys, apex
+assert "apogee" not in sys.modules and "amp" in dir(apex) and not hasattr(apex, "RNN")
+apex.parallel.LARC.LARC, apex.optimizers.fused_adam.FusedAdam, apex.multi_tensor_apply.multi_tensor_applier
+apex.amp.initialize, apex.fp16_utils.FP16_Optimizer, apex.normalization.FusedRMSNorm, apex.transformer.functional
+"""
+
+
+def test_a_bare_import_loads_nothing_yet_reaches_the_subpackages():
+    result = run_python("-c", BARE_IMPORT)
+    assert result.returncode == 0, result.stderr
 
 
 def test_the_applier_passes_everything_through():

@@ -3,10 +3,22 @@
 from __future__ import annotations
 
 import warnings
+from typing import TYPE_CHECKING
 
 import torch
 
-from apex import amp, fp16_utils, multi_tensor_apply, normalization, optimizers, parallel
+from apex._probing import importing_getattr
+
+if TYPE_CHECKING:
+    from apex import amp, fp16_utils, multi_tensor_apply, normalization, optimizers, parallel, transformer
+
+__all__ = ["amp", "fp16_utils", "multi_tensor_apply", "normalization", "optimizers", "parallel", "transformer"]
+# Many libraries import apex only to see whether it is there, so each subpackage loads on first use.
+__getattr__ = importing_getattr(__name__, " ".join(__all__))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 class DeprecatedFeatureWarning(FutureWarning):
