@@ -1,5 +1,6 @@
 """Every environment that Apogee is tested in. docs/testing.md says how to run them."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,11 @@ import nox
 nox.options.default_venv_backend = "uv"  # its environments share one copy of each torch
 nox.options.error_on_missing_interpreters = True
 nox.options.sessions = ["lint", "torch-1.10", "torch-newest"]
+nox.options.download_python = "never"
+
+# pyenv's shims hide the versions that are not selected.
+PYENV = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+os.environ["PATH"] = os.pathsep.join([os.environ["PATH"], *map(str, sorted(PYENV.glob("versions/3.*/bin")))])
 
 NEWEST_PYTHON = "3.13"
 NUMPY_1 = "numpy<2"  # torch before 2.3 cannot exchange arrays with NumPy 2
@@ -67,13 +73,17 @@ def sessions(prefix, table):
     return register
 
 
+wheels = []  # one build serves all the sessions of a run
+
+
 def install(session, *requirements, extras=""):
-    """Install Apogee as a user gets it: a wheel, built from the sdist."""
-    folder = Path(session.create_tmp()) / "dist"
-    shutil.rmtree(folder, ignore_errors=True)
-    if session.run_install("uv", "build", "--quiet", "--out-dir", folder, external=True):
-        (wheel,) = folder.glob("*.whl")
-        session.install("--reinstall-package=apogee-torch", f"{wheel}{extras}", *requirements)
+    """Install Apogee as a user gets it: a wheel, built from the sdist. With `nox -R` nothing is built or installed."""
+    if not wheels:
+        folder = Path(session.create_tmp()) / "dist"
+        shutil.rmtree(folder, ignore_errors=True)
+        session.run_install("uv", "build", "--quiet", "--out-dir", folder, external=True)
+        wheels.extend(folder.glob("*.whl"))
+    session.install("--reinstall-package=apogee-torch", *(f"{wheel}{extras}" for wheel in wheels), *requirements)
 
 
 @sessions("torch", STACKS)
