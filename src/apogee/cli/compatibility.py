@@ -1,0 +1,140 @@
+"""Every module of Apex, and what Apogee has for it. A test keeps docs/compatibility.md equal to this table."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    names: tuple[str, ...]
+    note: str  # how it differs from Apex, or what to use instead
+    page: str = ""
+
+
+def _entry(names: str, note: str, page: str = "") -> Entry:
+    return Entry(tuple(names.split()), note, page)
+
+
+SUPPORTED = (
+    _entry(
+        "apex apex.contrib apex._autocast_utils",
+        "Subpackages load on first use, so `torch.ops.apex` needs `import apex.normalization`. "
+        "No feature issues `DeprecatedFeatureWarning`.",
+    ),
+    _entry("apex.amp", "O1 keeps no cache of weights. `initialize` can be repeated and undone.", "amp"),
+    _entry("apex.fp16_utils", "Several `backward` calls add up, and sparse gradients stay sparse.", "fp16_utils"),
+    _entry(
+        "apex.optimizers apex.parallel.LARC",
+        "Groups added later are updated. LAMB leaves `.grad` unchanged. [DTensors](dtensor.md) work.",
+        "optimizers",
+    ),
+    _entry("apex.contrib.clip_grad", "Takes any gradient that torch takes, and sums in float32.", "optimizers"),
+    _entry(
+        "apex.multi_tensor_apply amp_C apex_C",
+        "A list may mix dtypes. Tensors of one shape pair by index, not in memory order.",
+        "multi_tensor",
+    ),
+    _entry(
+        "apex.normalization apex.contrib.layer_norm apex.transformer.layers fused_layer_norm_cuda fast_layer_norm",
+        "Any width and pair of dtypes. The result is rounded once, not three times.",
+        "normalization",
+    ),
+    _entry(
+        "apex.contrib.group_norm group_norm_cuda group_norm_v2_cuda",
+        "Any channel count. An unknown `act` raises. The saved statistics have another form.",
+        "group_norm",
+    ),
+    _entry(
+        "apex.mlp apex.fused_dense mlp_cuda fused_dense_cuda fused_weight_gradient_mlp_cuda",
+        "The dense layers initialise their weights, and take any leading dimensions.",
+        "dense",
+    ),
+    _entry("apex.contrib.conv_bias_relu", "Runs torch's own convolution, in any layout.", "dense"),
+    _entry("apex.transformer apex.transformer.enums", "The enums. The parallel machinery is absent."),
+    _entry(
+        "apex.transformer.functional scaled_softmax_cuda scaled_masked_softmax_cuda generic_scaled_masked_softmax_cuda "
+        "scaled_upper_triang_masked_softmax_cuda fused_rotary_positional_embedding",
+        "No length limit. Backward leaves the incoming gradient unchanged.",
+        "attention_ops",
+    ),
+    _entry(
+        "apex.contrib.xentropy apex.contrib.focal_loss xentropy_cuda focal_loss_cuda",
+        "Any width. A label out of range raises on a CPU, and gives NaN on a GPU.",
+        "losses",
+    ),
+    _entry(
+        "apex.contrib.transducer apex.contrib.index_mul_2d transducer_joint_cuda transducer_loss_cuda "
+        "fused_index_mul_2d",
+        "Lengths and indices are checked. The joint and `index_mul_2d` run torch's own operators.",
+        "transducer",
+    ),
+    _entry("apex.parallel syncbn", "Unused parameters cause no hang. Ranks may hold unequal batches.", "distributed"),
+    _entry(
+        "apex.contrib.optimizers apex.contrib.optimizers.distributed_fused_adam",
+        "`DistributedFusedAdam` only, without the private methods that some subclasses override.",
+        "distributed_adam",
+    ),
+)
+
+ABSENT = (
+    _entry(
+        "apex.transformer.parallel_state apex.transformer.tensor_parallel apex.transformer.pipeline_parallel "
+        "apex.transformer.microbatches apex.transformer.utils apex.transformer._data",
+        "`megatron.core`, or `torch.distributed.tensor.parallel` and `torch.distributed.pipelining`",
+    ),
+    _entry("apex.transformer.amp", "`torch.amp.GradScaler`, with its overflow flag reduced over the model's ranks"),
+    _entry("apex.transformer.log_util apex.RankInfoFormatter", "`logging`"),
+    _entry(
+        "apex.transformer.testing apex.transformer._ucc_util apex.distributed_testing apex.testing",
+        "`torch.multiprocessing.spawn` and your own fixtures",
+    ),
+    _entry("apex.RNN", "`torch.nn.LSTM`, `torch.nn.GRU` or `torch.nn.RNN`"),
+    _entry("apex.reparameterization", "`torch.nn.utils.weight_norm`"),
+    _entry("apex.pyprof", "`torch.profiler`"),
+    _entry(
+        "apex.contrib.optimizers.FusedAdam apex.contrib.optimizers.FusedLAMB apex.contrib.optimizers.fused_adam "
+        "apex.contrib.optimizers.fused_lamb apex.contrib.optimizers.fused_sgd fused_adam_cuda fused_lamb_cuda",
+        "the classes of `apex.optimizers`",
+    ),
+    _entry(
+        "apex.contrib.optimizers.FP16_Optimizer apex.contrib.optimizers.fp16_optimizer apex.optimizers.FP16_Optimizer",
+        "`apex.fp16_utils.FP16_Optimizer`",
+    ),
+    _entry(
+        "apex.contrib.optimizers.distributed_fused_lamb distributed_lamb_cuda",
+        "`apex.optimizers.FusedLAMB` under `DistributedDataParallel`",
+    ),
+    _entry("distributed_adam_cuda", "`apex.contrib.optimizers.distributed_fused_adam`, which needs no extension"),
+    _entry("fused_conv_bias_relu", "`apex.contrib.conv_bias_relu`, which needs no extension"),
+    _entry("apex.contrib.multihead_attn fast_multihead_attn", "`torch.nn.MultiheadAttention`"),
+    _entry("apex.contrib.fmha fmhalib", "`torch.nn.functional.scaled_dot_product_attention`, or flash-attn"),
+    _entry(
+        "apex.contrib.groupbn apex.contrib.cudnn_gbn bnp cudnn_gbn_lib",
+        "`torch.nn.BatchNorm2d` or `apex.parallel.SyncBatchNorm`, on channels-last tensors",
+    ),
+    _entry("apex.contrib.bottleneck fast_bottleneck", "torchvision's `Bottleneck` with `FrozenBatchNorm2d`"),
+    _entry("apex.contrib.sparsity permutation_search_cuda", "`torch.ao.pruning.WeightNormSparsifier`"),
+    _entry(
+        "apex.contrib.openfold_triton",
+        "`FusedLayerNorm`, `scaled_dot_product_attention`, and `FusedAdam` with `torch.optim.swa_utils`",
+    ),
+    _entry(
+        "apex.contrib.peer_memory apex.contrib.nccl_p2p peer_memory_cuda nccl_p2p_cuda",
+        "`torch.distributed.batch_isend_irecv`",
+    ),
+    _entry("apex.contrib.nccl_allocator _apex_nccl_allocator", "`torch.cuda.MemPool`"),
+    _entry("apex.contrib.gpu_direct_storage _apex_gpu_direct_storage", "`torch.cuda.gds`"),
+    _entry("apex.contrib.torchsched", "the default backend of `torch.compile`"),
+    _entry(
+        "apex.normalization.InstanceNorm3dNVFuser apex.normalization.instance_norm instance_norm_nvfuser_cuda",
+        "`torch.nn.InstanceNorm3d`",
+    ),
+)
+
+SHIPPED_PACKAGES = sorted(name for entry in SUPPORTED for name in entry.names if "." not in name)
+TOP_LEVEL_NAMES = frozenset(name for entry in SUPPORTED + ABSENT for name in entry.names if "." not in name)
+
+
+def replacement(name: str) -> str | None:
+    """What to use in place of a dotted name, if the table has it or a module above it as absent."""
+    return next((entry.note for entry in ABSENT for n in entry.names if f"{name}.".startswith(f"{n}.")), None)

@@ -1,0 +1,26 @@
+"""Whether Apex's import names lead to our files."""
+
+from __future__ import annotations
+
+import importlib.util
+from pathlib import Path
+
+import apogee
+
+
+def home() -> Path:
+    """The folder that holds our `apex`: the library's own when installed, and compat/ in a checkout."""
+    parent = Path(apogee.__file__).resolve().parents[1]
+    compat = parent.parent / "compat"
+    return compat if parent.name == "src" and (compat / "apex").is_dir() else parent
+
+
+def origin(package: str) -> Path | None:
+    """The file that importing a top-level name would run. Nothing is imported."""
+    spec = importlib.util.find_spec(package)
+    return Path(spec.origin) if spec is not None and spec.has_location and spec.origin else None
+
+
+def is_ours(package: str) -> bool:
+    found = origin(package)
+    return found is not None and found.resolve() == (home() / package / "__init__.py").resolve()
