@@ -1,8 +1,42 @@
-from support.machine import needs_torch
-from support.ranks import run_on_ranks
-from support.sharded import sharded_steps_equal_whole_ones
+import importlib
+
+import pytest
+import torch
+
+from support.machine import HAS_GPU, HAS_KERNELS, needs_torch
+from support.optimizers import RECIPES, make_params
+from support.ranks import GROUPS, NCCL, run_on_ranks
+
+
+def checks(module):
+    return importlib.import_module("support." + module)  # older torch cannot
 
 
 @needs_torch(2, 5)
-def test_sharded_parameters_step_and_clip_like_whole_ones():
-    run_on_ranks(sharded_steps_equal_whole_ones, 2)
+@pytest.mark.parametrize("group", GROUPS)
+def test_every_placement_behaves_like_whole_tensors(group):
+    names = list(RECIPES)[::2] if group == "nccl" else list(RECIPES)[group - 2 :: 3]
+    run_on_ranks(checks("sharded").every_placement, group, names)
+
+
+@needs_torch(2, 7)
+@pytest.mark.skipif(HAS_GPU or not HAS_KERNELS, reason="needs Triton's interpreter")
+def test_the_kernels_run_on_the_shards():
+    run_on_ranks(checks("sharded_training").train_in_the_interpreter, 2)
+
+
+@needs_torch(2, 7)
+@pytest.mark.parametrize("first, second", [(4, 3), (2, 4), pytest.param("nccl", "nccl", marks=NCCL.marks)])
+def test_a_parallel_model_trains_like_one_process_and_resumes_on_other_ranks(first, second, tmp_path):
+    run_on_ranks(checks("sharded_training").train_and_save, first, str(tmp_path))
+    run_on_ranks(checks("sharded_training").load_and_train, second, str(tmp_path))
+
+
+@needs_torch(2, 5)
+def test_distributed_checkpoint_creates_the_state_without_losing_the_rate(device):
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    params = make_params(device)
+    optimizer = RECIPES["adam_capturable"].build(params)
+    get_optimizer_state_dict(torch.nn.ParameterList(params), optimizer)
+    assert [float(group["lr"]) for group in optimizer.param_groups] == [0.125, 0.125]

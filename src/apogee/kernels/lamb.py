@@ -11,7 +11,7 @@ from apogee.kernels.scalars import is_set, scalar
 from apogee.kernels.table import Shape, launch, load, locate, store, tile_at
 from apogee.kernels.vector_norm import fold_rows
 from apogee.runtime.launcher import Kernel
-from apogee.runtime.rules import GradControl, LambRule, MomentRule
+from apogee.runtime.rules import GradControl, LambRule, MomentRule, PerTensor
 from apogee.runtime.table import TensorTable
 
 MEASURE_SHAPE = Shape(block=1024, warps=4, program_limit=2**15)
@@ -84,16 +84,38 @@ def _shared_args(rule: MomentRule, lamb: LambRule, control: GradControl) -> Sequ
     return (*moment_args(rule), rule.lr, control.scale, control.skip, *lamb, rule.decoupled)
 
 
+def _stores_early(table: TensorTable) -> bool:
+    """Moments that would lose bits in storage are kept back until the second pass, which reads the gradients too."""
+    return table.dtypes[2] is table.dtypes[3] is table.compute_dtype
+
+
+def _measure(table: TensorTable, args: Sequence[Any], flag: Optional[torch.Tensor]) -> torch.Tensor:
+    grid = MEASURE_SHAPE.grid(table)
+    partials = torch.empty(2 * grid.programs, dtype=table.compute_dtype, device=table.device)
+    launch(lamb_kernel, MEASURE_SHAPE, table, (0, 1, 2, 3, None, None), *args, _stores_early(table), partials, None)
+    return fold_rows(table, grid, partials, 2, flag, maximum=False)
+
+
+def _move(table: TensorTable, args: Sequence[Any], squares: torch.Tensor) -> None:
+    early = _stores_early(table)
+    launch(lamb_kernel, SHAPE, table, (None if early else 0, 1, 2, 3, 4, None), *args, not early, None, squares)
+
+
 def update(
     table: TensorTable, rule: MomentRule, lamb: LambRule, control: GradControl, *, flag: Optional[torch.Tensor] = None
 ) -> None:
-    args, grid = _shared_args(rule, lamb, control), MEASURE_SHAPE.grid(table)
-    # Moments that would lose bits in storage are kept back until the second pass, which then reads the gradients too.
-    early = table.dtypes[2] is table.dtypes[3] is table.compute_dtype
-    partials = torch.empty(2 * grid.programs, dtype=table.compute_dtype, device=table.device)
-    launch(lamb_kernel, MEASURE_SHAPE, table, (0, 1, 2, 3, None, None), *args, early, partials, None)
-    squares = fold_rows(table, grid, partials, 2, flag, maximum=False)
-    launch(lamb_kernel, SHAPE, table, (None if early else 0, 1, 2, 3, 4, None), *args, not early, None, squares)
+    args = _shared_args(rule, lamb, control)
+    _move(table, args, _measure(table, args, flag))
+
+
+def measure(
+    table: TensorTable, rule: MomentRule, lamb: LambRule, control: GradControl, *, flag: Optional[torch.Tensor] = None
+) -> torch.Tensor:
+    return _measure(table, _shared_args(rule, lamb, control), flag).view(2, table.count)
+
+
+def move(table: TensorTable, rule: MomentRule, lamb: LambRule, control: GradControl, squares: PerTensor) -> None:
+    _move(table, _shared_args(rule, lamb, control), squares.values.to(table.compute_dtype))
 
 
 def write_updates(table: TensorTable, rule: MomentRule, lamb: LambRule) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from apogee.ops import novograd
 from apogee.ops.arguments import Call, TensorLists, check_call
 from apogee.ops.dispatch import scalar_for
+from apogee.ops.lamb import update as update_with_lamb
 from apogee.portable import adagrad, adam, lamb, sgd
 from apogee.portable import scale as scaling
 from apogee.runtime.rules import AdagradRule, GradControl, LambRule, MomentRule, PerTensor, Scalar, SgdRule
@@ -121,7 +122,7 @@ def multi_tensor_lamb_mp(
 
 def _lamb(call: Call, rule: MomentRule, clipping: LambRule, control: GradControl) -> None:
     call.scalars(global_grad_norm=clipping.grad_norm, max_grad_norm=clipping.max_grad_norm)
-    call.plan.run(lamb.update, rule, clipping, control, flag=call.flag)
+    update_with_lamb(call.plan, rule, clipping, control, call.flag)
 
 
 def multi_tensor_lamb_stage1_cuda(

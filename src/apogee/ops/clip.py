@@ -12,7 +12,7 @@ from apogee.ops.plan import Plan
 from apogee.ops.vector_norm import global_norm, home_device
 from apogee.portable import scale, vector_norm
 from apogee.runtime import versions
-from apogee.runtime.shards import replicated_like
+from apogee.runtime.shards import is_dtensor, replicated_like
 from apogee.runtime.tensors import compute_dtype
 
 
@@ -27,7 +27,8 @@ def clip_grad_norm_(
 
     It takes the place of `torch.nn.utils.clip_grad_norm_`, whose `foreach` it accepts and ignores. The norm of
     16-bit gradients is summed and returned in float32. Nothing waits for the GPU unless `error_if_nonfinite` is set
-    or some gradients are on the CPU.
+    or some gradients are on the CPU. If there are DTensors, the norm is that of the whole tensors, as a replicated
+    DTensor.
     """
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     all_grads = [parameter.grad for parameter in parameters]
@@ -35,7 +36,7 @@ def clip_grad_norm_(
     if not grads:
         return torch.tensor(0.0)
     limit, order = max_norm if isinstance(max_norm, Tensor) else float(max_norm), float(norm_type)
-    if versions.is_compiling() and not error_if_nonfinite:
+    if versions.is_compiling() and not error_if_nonfinite and not any(is_dtensor(grad) for grad in grads):
         return _clip_traceably(grads, limit, order)
     return _clip(all_grads, grads, limit, order, error_if_nonfinite)
 
@@ -49,14 +50,18 @@ def _clip(
 
     plan = Plan([grads], describe, written=[0], sparse=[0], allow_complex=True)
     device = home_device(plan)
+    # A pending sum is scaled term by term, but only a plan that writes nothing may add the terms up.
+    measured = (
+        Plan([grads], describe, sparse=[0], allow_complex=True) if plan.spread and plan.spread.is_partial else plan
+    )
     if order == 2:
-        norm, factor, _ = global_norm(plan, device, max_norm)
+        norm, factor, _ = global_norm(measured, device, max_norm)
     else:
         if order == math.inf:
-            norms = plan.run(vector_norm.row_totals, 1.0, maximum=True)
+            norms = measured.run(vector_norm.row_totals, 1.0, maximum=True)
         else:
-            norms = plan.run_portable(vector_norm.row_norms, order=order)
-        norm = torch.linalg.vector_norm(plan.join(norms, device, ordered=False), order)
+            norms = measured.run_portable(vector_norm.row_norms, order=order)
+        norm = torch.linalg.vector_norm(measured.join(norms, device, ordered=False, order=order), order)
         factor = vector_norm.clipping_factor(norm, max_norm)
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(
@@ -65,7 +70,7 @@ def _clip(
         )
     plan.run(scale.scale, factor)
     versions.mark_written(grads)
-    return replicated_like(norm, grads[0])
+    return norm if plan.spread is None else replicated_like(norm, next(filter(is_dtensor, grads)))
 
 
 def _clip_traceably(grads: list[Tensor], max_norm: float, order: float) -> Tensor:

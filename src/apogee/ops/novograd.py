@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -13,8 +15,9 @@ from apogee.runtime.rules import MomentRule, PerTensor
 
 def measure(plan: Plan, device: torch.device, maximum: bool, flag: Tensor | None = None) -> Tensor:
     """The largest magnitude, or the sum of squares, of each gradient."""
-    grads = Plan(plan.lists[:1])
-    return grads.join(grads.run(vector_norm.row_totals, 1.0, flag=flag, maximum=maximum), device)
+    grads = Plan(plan.placed[:1])
+    totals = grads.run(vector_norm.row_totals, 1.0, flag=flag, maximum=maximum)
+    return grads.join(totals, device, order=math.inf if maximum else 1)
 
 
 def update(plan: Plan, rule: MomentRule, norms: Tensor, totals: Tensor, maximum: bool) -> None:

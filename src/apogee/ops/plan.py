@@ -7,12 +7,15 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
+from apogee.ops import across_shards
 from apogee.ops.dispatch import kernel_twin, scalar_for, to_device
 from apogee.portable.rows import Rows
 from apogee.runtime import backend
-from apogee.runtime.layout import Describe, Path, Section, find_layout, pack
+from apogee.runtime.layout import Describe, Path, Section, learn_layout, recall_layout
 from apogee.runtime.rules import GradControl, PerTensor
-from apogee.runtime.table import TensorTable, upload
+from apogee.runtime.shards import has_dtensor, is_dtensor, local_shards
+from apogee.runtime.spread import Spread, find_spread
+from apogee.runtime.table import TensorTable, index_tensor
 from apogee.runtime.tensors import compute_dtype, is_plain
 
 _READY = frozenset([bool, float, type(None)])  # scalar arguments that need no conversion
@@ -26,8 +29,10 @@ class Plan:
     """Equally long tensor lists, checked and sorted into sections that each take one launch or one portable call.
 
     Building a plan raises for bad input and writes nothing. It holds addresses, so it serves one step only.
-    `written` are the columns that the ops will write and `sparse` those that may be sparse. With `untracked`,
-    writes leave autograd's version counters alone on the portable path too.
+    `written` are the columns that the ops will write. `sparse` are those of gradients, which may be sparse or Partial.
+    With `untracked`, writes leave autograd's version counters alone on the portable path too.
+
+    Ops run on this rank's shards of DTensors. Building a plan, `run` with a flag and `join` may then communicate.
     """
 
     def __init__(
@@ -42,7 +47,16 @@ class Plan:
     ) -> None:
         self.lists, self.count, self._untracked = lists, len(lists[0]), untracked
         assert set(map(len, lists)) == {self.count}
-        layout, self._addresses = find_layout(lists, describe)
+        self.placed = lists  # with redistributed copies of the DTensors that are placed otherwise than their rows
+        self.spread: Spread | None = None
+        found = recall_layout(lists)  # first, so that plain lists pay nothing for what follows
+        if found is None and any(map(has_dtensor, lists)):
+            self.spread = find_spread(lists, describe, written, sparse)
+            self.placed = self.spread.place(lists)
+            lists = [local_shards(column) for column in self.placed]
+            found = recall_layout(lists)
+        self._shards = lists
+        layout, self._addresses = found or learn_layout(lists, describe)
         self.sections = layout.sections
         self.sparse_rows = [row for _, row in layout.sparse]
         for column, row in layout.not_float:
@@ -61,11 +75,17 @@ class Plan:
                     f"{describe(column, row)} cannot be written: several of its elements share one address. Clone it."
                 )
 
+    @property
+    def spans_ranks(self) -> bool:
+        """Whether other ranks hold other parts of some rows."""
+        return self.spread is not None and bool(self.spread.axes)
+
     def run(self, op: Callable[..., Any], *scalars: Any, **options: Any) -> list[Any]:
         """Call `op`, a function of `apogee.portable`, or its kernel for each section; return the results.
 
         `scalars` are numbers, one-element tensors, PerTensor values or rules made of these, and follow each
-        section to its device. `options` go through untouched.
+        section to its device. `options` go through untouched; a `flag` or `flags` among them ends up set on all
+        ranks that share the rows, or on none.
         """
         calls = [self._prepare(op, section, scalars) for section in self.sections]
         results = []
@@ -75,6 +95,10 @@ class Plan:
                     results.append(op(operand, *args, **options))
             else:
                 results.append(function(operand, *args, **options))
+        if self.spread is not None:
+            for flag in (options.get("flag"), *options.get("flags", ())):
+                if flag is not None:
+                    across_shards.share_flag(self.spread, flag)
         return results
 
     def run_portable(self, op: Callable[..., Any], **options: Any) -> list[Any]:
@@ -82,18 +106,27 @@ class Plan:
         with torch.no_grad():
             return [op(self._rows(section), **options) for section in self.sections]
 
-    def join(self, results: Sequence[Tensor], device: torch.device, ordered: bool = True) -> Tensor:
-        """One vector on `device` from a vector for each section; if `ordered`, in the order of the lists."""
+    def join(self, results: Sequence[Tensor], device: torch.device, ordered: bool = True, order: float = 1) -> Tensor:
+        """One tensor on `device` from one for each section, whose last dimension has an entry for each row.
+
+        If `ordered`, the entries are in the order of the lists. They are those of whole tensors: the values of a
+        DTensor's shards are added, or combined as a norm of another `order`.
+        """
+        if self.spread is None:
+            return self._concatenate(results, device, ordered)
+        return across_shards.combine(self.spread, self._concatenate(results, device, True), order)
+
+    def _concatenate(self, results: Sequence[Tensor], device: torch.device, ordered: bool) -> Tensor:
         if len(results) == 1:
             return to_device(results[0], device)
         if not results:
             return torch.zeros(0, dtype=torch.float32, device=device)
         dtype = compute_dtype(result.dtype for result in results)
-        joined = torch.cat([to_device(result, device).to(dtype) for result in results])
+        joined = torch.cat([to_device(result, device).to(dtype) for result in results], -1)
         if not ordered:
             return joined
         rows = [row for section in self.sections for row in section.rows]
-        return joined[index_tensor(sorted(range(self.count), key=rows.__getitem__), device)]
+        return joined.index_select(-1, index_tensor(sorted(range(self.count), key=rows.__getitem__), device))
 
     def _prepare(
         self, op: Callable[..., Any], section: Section, scalars: Sequence[Any]
@@ -108,7 +141,7 @@ class Plan:
         return kernel_twin(op), TensorTable(section, self._addresses), args
 
     def _rows(self, section: Section) -> Rows:
-        return Rows(section, self.lists, self._untracked)
+        return Rows(section, self._shards, self._untracked)
 
     def _localize(self, value: Any, section: Section, kernel: bool) -> Any:
         if type(value) in _READY:
@@ -118,24 +151,18 @@ class Plan:
         device = section.device
         if isinstance(value, PerTensor):
             values = to_device(value.values, device)
-            whole = len(self.sections) == 1
-            return PerTensor(values.contiguous() if whole else values[index_tensor(section.rows, device)])
+            if len(self.sections) > 1:
+                values = values.index_select(-1, index_tensor(section.rows, device))
+            return PerTensor(values.contiguous())
         if isinstance(value, GradControl):  # its flag stays a tensor
             skip = None if value.skip is None else to_device(value.skip, device)
             return GradControl(scalar_for(value.scale, device, kernel), skip, value.write_back)
         if isinstance(value, tuple):
             fields = [x if type(x) in _READY else self._localize(x, section, kernel) for x in value]
             return tuple.__new__(type(value), fields)
-        return scalar_for(value, device, kernel)
+        return scalar_for(value.full_tensor() if is_dtensor(value) else value, device, kernel)
 
 
 def _tensors_in(scalars: Sequence[Any]) -> list[Tensor]:
     fields = [field for value in scalars for field in (value if isinstance(value, tuple) else (value,))]
     return [field for field in fields if type(field) not in _READY and isinstance(field, Tensor)]
-
-
-def index_tensor(indices: Sequence[int], device: torch.device) -> Tensor:
-    """Non-empty `indices` on `device`, without waiting for it."""
-    if device.type == "cuda":
-        return upload(device, pack(indices))[0]
-    return torch.tensor(indices, dtype=torch.int64, device=device)

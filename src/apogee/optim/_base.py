@@ -60,6 +60,11 @@ def clipping_limit(max_grad_norm: Scalar | None) -> Scalar | None:
     return float(max_grad_norm) if max_grad_norm > 0 else None
 
 
+def _is_lent_zero(lr: Any) -> bool:
+    """torch.distributed.checkpoint creates state by a step with this rate, and then puts our own tensor back."""
+    return isinstance(lr, Tensor) and lr.device.type == "cpu" and bool(lr == 0)
+
+
 class FusedOptimizer(torch.optim.Optimizer):
     """A step has two phases: gather and check all groups, then write. Subclasses supply `_update_cohort`."""
 
@@ -124,12 +129,14 @@ class FusedOptimizer(torch.optim.Optimizer):
             control = self._gradient_control(cohorts, scaler)
             for param, state in fresh.items():
                 self.state[param].update(state)
-            self._advance_groups(control.skip)
+            self._advance_groups(control.skip, bool(fresh))
             for cohort in cohorts:
                 self._update_cohort(cohort, control)
                 versions.mark_written(cohort.members.copies or cohort.members.weights)
             if self._uses_masters:
                 self._master_weights.trust(self.param_groups)
+                if fresh:
+                    self._master_weights.file_in(self.state)
         return loss
 
     def _group_members(self, index: int) -> Members:
@@ -207,7 +214,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         scaling, limit = LossScaling(self, scaler), self._clipping_limit
         if scaling.inv_scale is not None:
             scale = scaling.inv_scale if scale == 1 else scaling.inv_scale * scale
-        if scaling.needs_check or self._always_measures or limit is not None:
+        # GradScaler shares its finding over the mesh dimensions of the first gradient only, so ranks could disagree.
+        recheck = scaling.found_inf is not None and any(cohort.plan.spread for cohort in cohorts)
+        if scaling.needs_check or recheck or self._always_measures or limit is not None:
             self.grad_norm, factor, overflow = self._measure_gradients(
                 cohorts, math.inf if limit is None else limit, scale
             )
@@ -220,15 +229,15 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _measure_gradients(
         self, cohorts: Sequence[Cohort], limit: Scalar, scale: Scalar
     ) -> tuple[Tensor, Tensor, Tensor]:
-        plan = Plan([[grad for cohort in cohorts for grad in cohort.members.grads]], sparse=[0])
+        plan = Plan([[grad for cohort in cohorts for grad in cohort.plan.placed[0]]], sparse=[0])
         return global_norm(plan, home_device(plan) if cohorts else self._first_device(), limit, scale)
 
-    def _advance_groups(self, skip: Tensor | None) -> None:
+    def _advance_groups(self, skip: Tensor | None, creates_state: bool) -> None:
         applied = skip.logical_not().reshape(()) if skip is not None and self._COUNTS_STEPS else None
         for group in self.param_groups:
             if not group["params"]:
                 continue
-            if "lr" in self._device_keys:
+            if "lr" in self._device_keys and not (creates_state and _is_lent_zero(group["lr"])):
                 self._device_scalars.place(group, "lr", adopt=True)
             if not self._COUNTS_STEPS:
                 continue
@@ -278,9 +287,12 @@ class FusedOptimizer(torch.optim.Optimizer):
             super().zero_grad(set_to_none is None or set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
+        if not (self._uses_masters and self._master_weights.groups):
+            return super().state_dict()
+        self._master_weights.align(self.param_groups, self._wants_master, refresh=False)
+        filed = self._master_weights.file_in(self.state)
         saved = super().state_dict()
-        if self._uses_masters and self._master_weights.groups:
-            self._master_weights.align(self.param_groups, self._wants_master, refresh=False)
+        if not filed:
             saved[_checkpoint.MASTERS_KEY] = [list(group["params"]) for group in self._master_weights.groups]
         return saved
 
@@ -292,7 +304,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             saved = saved if result is None else result
         groups = _checkpoint.read_groups(saved, self.param_groups, self.defaults)
         states = _checkpoint.read_states(saved, groups, self._STATE_KEYS, self._loaded_state_dtype)
-        _checkpoint.check_masters(saved, groups)
+        masters = _checkpoint.read_masters(saved, groups)
         self._adapt_loaded(groups, states)
         for group, loaded in zip(self.param_groups, groups):
             self._match_scalar_forms(group, loaded)
@@ -303,7 +315,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         self.__setstate__({"state": defaultdict(dict, states), "param_groups": self.param_groups})
         if self._uses_masters:
             self._master_weights.align(self.param_groups, self._wants_master, refresh=False)
-            self._master_weights.load(saved.get(_checkpoint.MASTERS_KEY))
+            self._master_weights.load(masters)
+            self._master_weights.file_in(self.state)
         for hook in getattr(self, "_optimizer_load_state_dict_post_hooks", {}).values():
             hook(self)
 

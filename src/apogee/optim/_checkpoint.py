@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from apogee.optim._cohort import Group, State, check_hyperparameters, parameter_name
+from apogee.runtime.shards import is_dtensor, replicated_like
 from apogee.runtime.tensors import compute_dtype
 
 MASTERS_KEY = "master_params"
+MASTER_KEY = "master_param"  # in each parameter's state, instead, when there are DTensors
 
 # Options of torch.optim that change the mathematics in ways that ours do not offer.
 _FOREIGN_OPTIONS = ("amsgrad", "maximize", "lr_decay")
@@ -77,7 +79,7 @@ def read_states(
     states, unclaimed = {}, dict(saved["state"])
     for index, (theirs, ours) in enumerate(zip(saved["param_groups"], groups)):
         for position, (key, param) in enumerate(zip(theirs["params"], ours["params"])):
-            state = {k: v for k, v in unclaimed.pop(key, {}).items() if v is not None}
+            state = {k: v for k, v in unclaimed.pop(key, {}).items() if v is not None and k != MASTER_KEY}
             if "step" not in theirs:  # torch's count, which has moved to the group
                 state.pop("step", None)
             if not state:
@@ -87,8 +89,8 @@ def read_states(
                 if needed not in state:
                     raise ValueError(f"{name}, for {owner}, has no {needed!r}. Is it another kind of optimizer's?")
                 is_flat = state[needed].shape == (param.numel(),) != param.shape  # as some clients keep it
-                model = param.detach().new_empty(param.numel()) if is_flat else param
-                require_shape(f"{name}[{needed!r}]", state[needed], owner, model)
+                model = param.detach().new_empty(param.numel()) if is_flat and not is_dtensor(param) else param
+                state[needed] = _fitted(f"{name}[{needed!r}]", state[needed], owner, model)
                 widest = compute_dtype([param.dtype])
                 dtype = torch.promote_types(state[needed].dtype, dtype_for(param))
                 state[needed] = _copy_like(model, state[needed], dtype if compute_dtype([dtype]) is widest else None)
@@ -104,14 +106,39 @@ def _copy_like(model: Tensor, value: Tensor, dtype: torch.dtype | None) -> Tenso
     return torch.empty_like(model.detach(), dtype=dtype or compute_dtype([model.dtype])).copy_(value)
 
 
-def check_masters(saved: Mapping[str, Any], groups: Sequence[Group]) -> None:
-    for index, (masters, group) in enumerate(zip(saved.get(MASTERS_KEY, ()), groups)):
-        for position, (master, param) in enumerate(zip(masters, group["params"])):
-            if master is not None:
-                name = f"state_dict[{MASTERS_KEY!r}][{index}][{position}]"
-                require_shape(name, master, parameter_name(index, position), param)
+def read_masters(saved: Mapping[str, Any], groups: Sequence[Group]) -> list[list[Tensor | None]]:
+    """For each group and parameter, the saved master or None."""
+    masters: list[list[Tensor | None]] = []
+    for index, (theirs, ours) in enumerate(zip(saved["param_groups"], groups)):
+        listed = dict(enumerate(saved[MASTERS_KEY][index])) if index < len(saved.get(MASTERS_KEY, ())) else {}
+        masters.append([])
+        for position, (key, param) in enumerate(zip(theirs["params"], ours["params"])):
+            name, master = f"state_dict[{MASTERS_KEY!r}][{index}][{position}]", listed.get(position)
+            if master is None:
+                name, master = (
+                    f"state_dict['state'][{key!r}][{MASTER_KEY!r}]",
+                    saved["state"].get(key, {}).get(MASTER_KEY),
+                )
+            masters[-1].append(
+                None if master is None else _fitted(name, master, parameter_name(index, position), param)
+            )
+    return masters
 
 
 def require_shape(name: str, value: Tensor, owner: str, model: Tensor) -> None:
     if value.shape != model.shape:
         raise ValueError(f"{name} has shape {tuple(value.shape)}, but {owner} has shape {tuple(model.shape)}.")
+
+
+def _fitted(name: str, value: Any, owner: str, model: Any) -> Tensor:
+    """`value`, ready to be copied into a tensor like `model`. A whole tensor gives a DTensor this rank's part."""
+    require_shape(name, value, owner, model)
+    if is_dtensor(value) and not (is_dtensor(model) and value.device_mesh == model.device_mesh):
+        raise ValueError(
+            f"{name} is a DTensor on {value.device_mesh}, but {owner} is not on that mesh. "
+            "Load it through torch.distributed.checkpoint, or save its full_tensor()."
+        )
+    if not is_dtensor(model):
+        return value
+    sharded = value.detach() if is_dtensor(value) else replicated_like(value.detach(), model)
+    return sharded if sharded.placements == model.placements else sharded.redistribute(placements=model.placements)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 from torch import Tensor
 
 from apogee.ops.plan import Plan
-from apogee.optim._cohort import Group
+from apogee.optim._checkpoint import MASTER_KEY
+from apogee.optim._cohort import Group, State
 from apogee.portable import scale
+from apogee.runtime.shards import has_dtensor, local_shards
 from apogee.runtime.tensors import compute_dtype
 
 
@@ -18,12 +20,15 @@ class WriteWatch:
     def __init__(self) -> None:
         self._places: list[Any] = []
         self._accepted: list[Any] | None = None
+        self._sharded = False  # whether some are DTensors, which do not see writes to their shards
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WriteWatch, ()  # a copy has other parameters
 
     def changed(self, lists: Sequence[Sequence[Tensor]]) -> bool:
-        self._places = [(list(map(id, params)), list(map(Tensor.data_ptr, params))) for params in lists]
+        places = [(list(map(id, params)), list(map(Tensor.data_ptr, params))) for params in lists]
+        if places != self._places:
+            self._places, self._sharded = places, any(map(has_dtensor, lists))
         return self._stamp(lists) != self._accepted
 
     def accept(self, lists: Sequence[Sequence[Tensor]]) -> None:
@@ -31,7 +36,10 @@ class WriteWatch:
         self._accepted = self._stamp(lists)
 
     def _stamp(self, lists: Sequence[Sequence[Tensor]]) -> list[Any]:
-        return [self._places, [param._version for params in lists for param in params]]
+        stamp = [self._places, [param._version for params in lists for param in params]]
+        if self._sharded:
+            stamp.append([(shard.data_ptr(), shard._version) for params in lists for shard in local_shards(params)])
+        return stamp
 
 
 class MasterWeights:
@@ -74,13 +82,20 @@ class MasterWeights:
         """After `align` and a step, the parameters are what the masters round to."""
         self._watch.accept([group["params"] for group in param_groups])
 
-    def load(self, saved: Sequence[Sequence[Tensor | None]] | None) -> None:
+    def file_in(self, states: Mapping[Tensor, State]) -> bool:
+        """With DTensors, enter each master in its parameter's state, where torch.distributed.checkpoint looks."""
+        if not any(map(has_dtensor, self._owners)):
+            return False
+        for params, group in zip(self._owners, self.groups):
+            for param, master in zip(params, group["params"]):
+                if master is not None and states.get(param):
+                    states[param][MASTER_KEY] = master
+        return True
+
+    def load(self, saved: Sequence[Sequence[Tensor | None]]) -> None:
         """Take the saved masters, and the parameters themselves where there are none."""
-        for index, (params, group) in enumerate(zip(self._owners, self.groups)):
-            for position, (param, master) in enumerate(zip(params, group["params"])):
-                value = (
-                    saved[index][position] if saved and index < len(saved) and position < len(saved[index]) else None
-                )
+        for params, group, values in zip(self._owners, self.groups, saved):
+            for param, master, value in zip(params, group["params"], values):
                 if master is not None:
                     master.copy_((param if value is None else value).detach())
         self._watch = WriteWatch()  # the model may get its weights before or after

@@ -6,9 +6,11 @@ import warnings
 from typing import Any
 
 from apogee.ops import amp_c_updates
+from apogee.ops.plan import Plan
 from apogee.optim._base import Closure, FusedOptimizer, Params, clipping_limit, refuse_amsgrad
 from apogee.optim._cohort import Cohort, Group, State
 from apogee.portable import adam
+from apogee.portable import scale as scaling
 from apogee.runtime.rules import GradControl, Scalar
 
 
@@ -104,6 +106,10 @@ class FusedAdam(FusedOptimizer):
 
     def _update_cohort(self, cohort: Cohort, control: GradControl) -> None:
         cohort.plan.run(adam.update, self._moment_rule(cohort.group, bool(self.adam_w_mode)), control)
+        grads, placed = cohort.plan.lists[0], cohort.plan.placed[0]
+        if control.write_back and placed is not grads:  # it has unscaled copies of some
+            left = [grad for grad, read in zip(grads, placed) if read is not grad]
+            Plan([left], written=[0], sparse=[0]).run(scaling.scale, control.scale)
 
     def _adapt_loaded(self, groups: list[Group], states: dict[Any, State]) -> None:
         for index, group in enumerate(groups):

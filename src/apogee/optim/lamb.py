@@ -7,10 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from apogee.ops import amp_c_scaling, amp_c_updates
+from apogee.ops import amp_c_scaling, amp_c_updates, lamb
 from apogee.optim._base import Closure, FusedOptimizer, Params, refuse_amsgrad
 from apogee.optim._cohort import Cohort, Group
-from apogee.portable import lamb
 from apogee.runtime.rules import GradControl, LambRule, Scalar
 
 
@@ -27,7 +26,7 @@ class _Lamb(FusedOptimizer):
         assert self.grad_norm is not None
         rule = self._moment_rule(cohort.group, bool(self.adam_w_mode), cohort.group["grad_averaging"])
         clipping = LambRule(self.grad_norm, self.defaults["max_grad_norm"] or 0.0, bool(self.use_nvlamb))
-        cohort.plan.run(lamb.update, rule, clipping, control)
+        lamb.update(cohort.plan, rule, clipping, control)
 
 
 class FusedLAMB(_Lamb):

@@ -108,4 +108,7 @@ def _plan(index: int, group: Group) -> Plan:
     def describe(column: int, row: int) -> str:
         return parameter_name(index, positions[row]) + (".grad", "")[column]
 
-    return Plan([[param.grad for param in params], params], describe, written=[0])
+    plan = Plan([[param.grad for param in params], params], describe, written=[0], sparse=[0])
+    if plan.sparse_rows:
+        raise RuntimeError(f"{describe(0, plan.sparse_rows[0])} must be dense: LARC does not support sparse gradients.")
+    return plan

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from apogee.ops import amp_c_updates, novograd
-from apogee.ops.plan import index_tensor
 from apogee.optim._base import FusedOptimizer, Params, refuse_amsgrad
 from apogee.optim._cohort import Cohort, Group, Members, State
 from apogee.runtime.rules import GradControl, Scalar
+from apogee.runtime.table import index_tensor
 from apogee.runtime.tensors import compute_dtype
 
 Owners = List[Tuple[int, Tensor]]  # the position and the parameter behind each entry of a vector

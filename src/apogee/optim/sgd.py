@@ -11,7 +11,7 @@ from torch.optim.optimizer import required  # type: ignore[attr-defined]
 from apogee.ops import amp_c_updates
 from apogee.ops.dispatch import to_device
 from apogee.optim._base import Closure, FusedOptimizer, Params, clipping_limit
-from apogee.optim._cohort import Cohort, Members, State
+from apogee.optim._cohort import Cohort, Group, Members, State
 from apogee.portable import sgd
 from apogee.runtime.rules import GradControl, Scalar, SgdRule
 
@@ -135,6 +135,10 @@ class FusedSGD(FusedOptimizer):
         )
         if on_device:
             first_run.mul_(0 if control.skip is None else to_device(control.skip, first_run.device).reshape(()) != 0)
+
+    def _adapt_loaded(self, groups: list[Group], states: dict[Any, State]) -> None:
+        for state in states.values():
+            state.pop(_FIRST_RUN, None)  # torch.distributed.checkpoint makes up an entry for each key that it sees here
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from apogee.runtime.rules import Scalar
-from apogee.runtime.shards import gather_from_shards, is_dtensor
 from apogee.runtime.tensors import is_plain
 from apogee.runtime.versions import TORCH
 
@@ -104,9 +103,7 @@ def factor_is(factor: Any, value: float) -> bool:
 
 
 def norm(tensor: Tensor, order: float) -> Tensor:
-    """The norm of all elements of any kind of tensor, as a scalar tensor that is neither sparse nor sharded."""
-    if is_dtensor(tensor):
-        return combine_norms(gather_from_shards(tensor, lambda shard: norm(shard, order)), order)
+    """The norm of all elements of any kind of tensor, as a scalar tensor that is not sparse."""
     if tensor.is_mkldnn:
         tensor = tensor.to_dense()
     elif tensor.layout is not torch.strided:
@@ -123,8 +120,3 @@ def norm(tensor: Tensor, order: float) -> Tensor:
         runs = torch.linalg.vector_norm(flat[:whole].view(-1, _NORM_RUN), order, dim=1)
         return (runs.pow(order).sum() + flat[whole:].abs().pow(order).sum()) ** (1 / order)
     return torch.linalg.vector_norm(tensor, order)
-
-
-def combine_norms(norms: Tensor, order: float) -> Tensor:
-    """The norm of a tensor from those of its parts. That of order 0 is a count."""
-    return norms.sum() if order == 0 else norm(norms, order)

@@ -28,12 +28,12 @@ class Column:
         """The values in the arithmetic dtype. They may be the tensors themselves, so leave them unchanged."""
         if self.flatten:
             return Batch([self.tensors[0].reshape(-1).to(self._wide)], foreach=False)
-        return Batch(self.tensors, self._foreach) if self.dtype is self._wide else self._copy()
+        return Batch(self.tensors, self._foreach) if self.dtype is self._wide else self.copy()
 
     def edit(self) -> Batch:
         """The values, to be changed in place and then given to `store`."""
         in_place = self.dtype is self._wide and self.skip is None and not self.flatten
-        return Batch(self.tensors, self._foreach) if in_place else self._copy()
+        return Batch(self.tensors, self._foreach) if in_place else self.copy()
 
     def store(self, batch: Batch) -> None:
         if batch.tensors is self.tensors:
@@ -63,7 +63,8 @@ class Column:
         share = value.values[self._start : self._start + len(self.tensors)]
         return Batch(list(share.to(self._wide).unbind()), self._foreach)
 
-    def _copy(self) -> Batch:
+    def copy(self) -> Batch:
+        """The values in the arithmetic dtype, in memory of their own."""
         if self._foreach and self.tensors[0].is_cuda and TORCH >= (2, 4):
             copies = [torch.empty_like(tensor, dtype=self._wide) for tensor in self.tensors]
             torch._foreach_copy_(copies, self.tensors)
@@ -77,6 +78,11 @@ class Rows:
 
     def __init__(self, section: Section, lists: Sequence[Sequence[Tensor]], untracked: bool) -> None:
         self._section, self._lists, self._untracked = section, lists, untracked
+
+    def zeros(self, sets: int) -> Tensor:
+        """`sets` runs of a zero for each row, in the arithmetic dtype."""
+        section = self._section
+        return torch.zeros(sets, len(section.rows), dtype=section.compute_dtype, device=section.device)
 
     def batches(self, skip: Tensor | None = None) -> Iterator[list[Column]]:
         """The columns of each batch in turn. Nothing gets stored if `skip` is nonzero."""

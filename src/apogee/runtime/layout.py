@@ -149,23 +149,31 @@ def pack(values: Sequence[int]) -> bytes:
     return struct.pack(f"{len(values)}q", *values)
 
 
-def find_layout(lists: Sequence[Sequence[Tensor]], describe: Describe) -> tuple[Layout, list[bytes]]:
-    """The layout of equally long `lists`, and each list's packed addresses, with 0 for a tensor that has none.
+def _key(lists: Sequence[Sequence[Tensor]]) -> tuple[object, ...] | None:
+    count = len(lists[0])
+    if not (count and isinstance(lists[0][0], Tensor) and isinstance(lists[-1][-1], Tensor)):
+        return None
+    first, last = lists[0][0], lists[-1][-1]
+    return backend.requested(), len(lists), count, first.numel(), first.dtype, last.numel(), last.dtype
+
+
+def recall_layout(lists: Sequence[Sequence[Tensor]]) -> tuple[Layout, list[bytes]] | None:
+    """What `learn_layout` would give, if it has met such lists and they hold only plain tensors.
 
     Any tensor may have been replaced, reshaped or moved since the last call, so both are checked every time.
     """
-    key, known, count = None, [], len(lists[0])
-    if count and isinstance(lists[0][0], Tensor) and isinstance(lists[-1][-1], Tensor):
-        first, last = lists[0][0], lists[-1][-1]
-        key = (backend.requested(), len(lists), count, first.numel(), first.dtype, last.numel(), last.dtype)
-        known = _layouts.get(key) or []
-    for candidate in known:
+    for candidate in _layouts.get(_key(lists)) or ():
         addresses = candidate.addresses(lists)
         if addresses is not None:
             return candidate.layout, addresses
-    layout = Layout(lists, describe)
+    return None
+
+
+def learn_layout(lists: Sequence[Sequence[Tensor]], describe: Describe) -> tuple[Layout, list[bytes]]:
+    """The layout of equally long `lists`, and each list's packed addresses, with 0 for a tensor that has none."""
+    layout, key = Layout(lists, describe), _key(lists)
     if key is not None and layout.all_plain:
-        known = [_Known(layout, lists), *known[: _LOOKALIKES - 1]]
-        _layouts.put(key, known, cost=len(known) * max(len(lists) * count, 32))
+        known = [_Known(layout, lists), *(_layouts.get(key) or [])[: _LOOKALIKES - 1]]
+        _layouts.put(key, known, cost=len(known) * max(len(lists) * len(lists[0]), 32))
     reachable = (lambda tensor: True) if layout.all_plain else tensors.is_plain
     return layout, [pack([tensor.data_ptr() if reachable(tensor) else 0 for tensor in column]) for column in lists]

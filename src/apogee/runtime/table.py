@@ -46,6 +46,13 @@ def upload(
     return views
 
 
+def index_tensor(indices: Sequence[int], device: torch.device) -> Tensor:
+    """Non-empty `indices` on `device`, without waiting for it."""
+    if device.type == "cuda":
+        return upload(device, pack(indices))[0]
+    return torch.tensor(indices, dtype=torch.int64, device=device)
+
+
 class Grid(NamedTuple):
     """A table on the device, laid out for one tile size."""
 
