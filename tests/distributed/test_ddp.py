@@ -220,6 +220,22 @@ def every_dtype_is_reduced_and_only_widened():
     assert [param.grad.tolist() for param in wrapper.parameters()] == [[49152.0] * 2] * 2
 
 
+def large_gradients_are_averaged_too():
+    for dtype in (F32, BF16):
+        wrapper = DDP(nn.Linear(2**15, 1, bias=False).to(rank_device(), dtype), allreduce_always_fp32=True)
+        wrapper.module.forward = lambda x, weight=wrapper.module.weight: weight * x
+        wrapper(2.0 * dist.get_rank() + 1).sum().backward()
+        assert wrapper.module.weight.grad.float().unique().tolist() == [dist.get_world_size()]
+
+
+def a_scripted_module_is_reduced():
+    wrapper = DDP(torch.jit.script(nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5)).to(rank_device(), F64)))
+    twin = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5)).to(rank_device(), F64)
+    twin.load_state_dict(wrapper.module.state_dict())
+    plain_loss(wrapper, dist.get_rank()).backward()
+    assert_gradients(wrapper, mean_gradients(twin, plain_loss))
+
+
 def retained_buffers_hold_the_gradients():
     wrapper = DDP(Scalars(BF16, F64, F16, F32, F16), delay_allreduce=True, retain_allreduce_buffers=True)
     wrapper(2.0).backward()
@@ -381,7 +397,7 @@ def bad_arguments_change_nothing():
     if dist.get_backend() == "nccl":
         with pytest.raises(AssertionError, match="only CUDA tensors"):
             DDP(Branches())
-    else:
+    elif dist.get_world_size() > 1:
         model.extra = nn.Parameter(before.new_zeros(dist.get_rank() + 1))
         with pytest.raises(RuntimeError, match="parameters differ between the ranks"):
             DDP(model)
@@ -399,6 +415,8 @@ def _on_a_pair():
     buckets_leave_during_the_backward()
     sums_and_predivision()
     every_dtype_is_reduced_and_only_widened()
+    large_gradients_are_averaged_too()
+    a_scripted_module_is_reduced()
     retained_buffers_hold_the_gradients()
     gradients_keep_their_tensor_and_memory_format()
     every_backward_reduces_however_it_reaches_the_parameters()

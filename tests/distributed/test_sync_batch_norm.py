@@ -169,11 +169,11 @@ def _on_ranks():
     compare_all_modes(uneven if size % 2 else with_empty, rank, device)
     compare_all_dtypes(with_empty if size % 2 else uneven, rank, device)
     the_smallest_batches(rank, size, device)
-    a_large_mean_keeps_its_small_variance(rank, size, device)
     second_derivatives(with_empty, rank, device)
     training_ends_on_the_weights_of_one_process(rank, size, device)
     given_statistics(rank, size, device)
     if size > 1:
+        a_large_mean_keeps_its_small_variance(rank, size, device)
         one_collective_each_way(device)
     with pytest.raises(AssertionError, match="must divide"):
         parallel.create_syncbn_process_group(size + 1)

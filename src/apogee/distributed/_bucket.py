@@ -13,6 +13,8 @@ from apogee.distributed.flat import split_by_device, split_half_float_double, un
 from apogee.runtime.tensors import compute_dtype
 from apogee.runtime.versions import TORCH, is_zero_tensor
 
+_LARGE = 2**14  # elements
+
 
 class Recipe(NamedTuple):
     """A gradient becomes after * (the sum over the ranks of before * gradient)."""
@@ -37,7 +39,7 @@ class Bucket:
     def send(self, recipe: Recipe) -> None:
         """Start the reduction. A gradient that this rank lacks counts as zero."""
         grads = [param.grad for param in self.params]
-        if any(grad is not None and grad.layout is not torch.strided for grad in grads):
+        if any(grad is not None and grad.is_sparse for grad in grads):
             raise TypeError("Sparse gradients cannot be reduced in a flat buffer. Use torch's DistributedDataParallel.")
         self._wait()  # for a backward that failed half way
         self._prepare(compute_dtype([self._dtype]) if recipe.widen else wire_dtype(self._dtype, self._group))
@@ -58,7 +60,9 @@ class Bucket:
         grads = [param.grad for param in self.params]
         # Only a rank that lacks a gradient has to wait for the GPU.
         anywhere = self._marks.tolist() if any(grad is None for grad in grads) else [True] * len(grads)
-        if recipe.after != 1:
+        # On a CPU a pass over large tensors costs more than a call for each, so their copies do the scaling.
+        in_copies = not recipe.retain and not self._values.is_cuda and self._elements > _LARGE * len(grads)
+        if recipe.after != 1 and not in_copies:
             self._values.mul_(recipe.after)
         if recipe.retain:
             flat, self._buffer = self._values.to(self._dtype), None
@@ -71,7 +75,11 @@ class Bucket:
                 if grad is None or is_zero_tensor(grad):
                     param.grad = grad = torch.empty_like(param, dtype=self._dtype)
                 pairs.append((grad, view))
-        _copy(pairs)
+        if in_copies:
+            for grad, view in pairs:
+                torch.mul(view, recipe.after, out=grad)
+        else:
+            _copy(pairs)
         return None
 
     def _prepare(self, dtype: torch.dtype) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 from typing import Any
 
 import torch
@@ -17,15 +16,16 @@ class Round:
     """Whatever arrives, every rank sends the same messages in the same order. Only their timing differs."""
 
     def __init__(self, schedule: Schedule, recipe: Recipe) -> None:
-        self.arrivals: collections.Counter[int] = collections.Counter()
+        self.arrivals: dict[int, int] = {}
         self.schedule, self._recipe = schedule, recipe
         self._awaited = [len(bucket.params) for bucket in schedule.buckets]
         self._sent = 0
         self._streams: dict[tuple[int, int], torch.cuda.Stream] = {}
 
     def arrive(self, param: Tensor) -> None:
-        self.arrivals[id(param)] += 1
-        index = self.schedule.bucket_of.get(id(param))
+        name = id(param)
+        self.arrivals[name] = count = self.arrivals.get(name, 0) + 1
+        index = self.schedule.bucket_of.get(name)
         if index is None:
             return
         if index < self._sent:
@@ -38,7 +38,7 @@ class Round:
             key = (param.get_device(), stream_handle(param.device))
             if key not in self._streams:
                 self._streams[key] = torch.cuda.current_stream(param.device)
-        self._awaited[index] -= self.arrivals[id(param)] == 1
+        self._awaited[index] -= count == 1
         while self._sent < len(self._awaited) and not self._awaited[self._sent]:
             self._join_streams()
             self._send_next()

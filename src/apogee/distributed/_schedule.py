@@ -24,7 +24,7 @@ class Schedule:
 
 def learn(
     params: Sequence[Tensor],
-    arrivals: collections.Counter[int],
+    arrivals: dict[int, int],
     message_size: int,
     triggers: Collection[int] | None,
     groups: Sequence[Any],
@@ -34,7 +34,7 @@ def learn(
     A gradient is regular if it arrived exactly once on every rank. The order is that of rank 0.
     """
     position = dict(zip(arrivals, itertools.count())) if dist.get_rank() == 0 else {}
-    mine = [position.get(id(param), 0) for param in params] + [arrivals[id(param)] != 1 for param in params]
+    mine = [position.get(id(param), 0) for param in params] + [arrivals.get(id(param)) != 1 for param in params]
     agreed = sum_over_ranks(mine, params, groups[0])
     regular = sorted((index for index in range(len(params)) if not agreed[len(params) + index]), key=agreed.__getitem__)
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from typing import Any, ContextManager
+from typing import Any, Callable, ContextManager
 
 import torch
 import torch.distributed as dist
@@ -17,7 +17,7 @@ from apogee.distributed._bucket import Recipe
 from apogee.distributed._groups import Lease, require_group, require_same_on_all_ranks
 from apogee.distributed._round import Round
 from apogee.distributed._schedule import Schedule
-from apogee.distributed._watch import Watch, at_end_of_backward
+from apogee.distributed._watch import Watch, at_end_of_backward, fingerprint
 from apogee.runtime.unreduced import Unreduced
 from apogee.runtime.versions import eager_only
 
@@ -29,6 +29,10 @@ def nvtx_range(wanted: bool, name: str) -> ContextManager[Any]:
     return torch.cuda.nvtx.range(name) if wanted and torch.cuda.is_available() else contextlib.nullcontext()
 
 
+def _no_round() -> None:
+    return None
+
+
 class Synchronizer:
     """All of the wrapper's state that cannot be copied. It reads the wrapper's options anew in each backward."""
 
@@ -36,7 +40,9 @@ class Synchronizer:
         self.lease = lease
         self._wrapper: Any = weakref.proxy(wrapper)  # a cycle would keep a dropped wrapper reducing
         self._lock = threading.RLock()  # autograd has a thread for each device
-        self._running: weakref.ref[Round] | None = None  # dead after a backward that failed
+        self._running: Callable[[], Round | None] = _no_round  # a weak reference, which a failed backward kills
+        self._seen: list[Any] = []
+        self._params: list[Tensor] = []
         self._trainable: list[Tensor] = []
         self._layout: list[Any] = []
         self._schedule: Schedule | None = None
@@ -57,16 +63,18 @@ class Synchronizer:
     def _find_parameters(self) -> None:
         module = self._wrapper.module
         previous = _watches[module]() if module in _watches else None
-        if previous is not self._watch:
-            if previous is not None:
-                previous.follow([])
-            _watches[module] = weakref.ref(self._watch)
-        self._params = list(module.parameters())
+        seen = fingerprint(module, [], set())
+        if previous is self._watch and seen == self._seen:
+            return
+        if previous is not None and previous is not self._watch:
+            previous.follow([])
+        _watches[module] = weakref.ref(self._watch)
+        self._params, self._seen = list(module.parameters()), seen
         self._watch.follow(self._params)
 
     def _on_backward(self) -> Round | None:
         with self._lock:
-            running = None if self._running is None else self._running()
+            running = self._running()
             if running is None and self._wrapper._disable_allreduce:
                 self._unreduced = self._unreduced or Unreduced(self._params)
             elif running is None:
@@ -77,12 +85,12 @@ class Synchronizer:
 
     def _on_gradient(self, param: Tensor) -> None:
         with self._lock:
-            running = self._on_backward()
+            running = self._running() or self._on_backward()
             try:
                 if running is not None:
                     running.arrive(param)
             except BaseException:
-                self._running = None  # the traceback keeps the round alive
+                self._running = _no_round  # the traceback keeps the round alive
                 raise
 
     def _start(self) -> Round:
@@ -100,7 +108,7 @@ class Synchronizer:
         return Round(self._schedule or Schedule([], self._trainable), recipe)
 
     def _finish(self, running: Round) -> None:
-        self._running = None
+        self._running = _no_round
         with nvtx_range(self._wrapper.prof, "DistributedDataParallel.reduce"):
             self._reduce(running)
         unreduced, self._unreduced = self._unreduced, None
