@@ -14,6 +14,7 @@ from apogee.cli.bench import (
     attention,
     ddp,
     dense,
+    fsdp,
     gradcheck,
     group_norm,
     layer_norm,
@@ -41,6 +42,7 @@ SUITES = [
         gradcheck,
         ddp,
         zero,
+        fsdp,
     )
 ]
 
