@@ -32,7 +32,7 @@ print(norm.bias.tolist())
 ABSENT_SUBPACKAGES = [
     (parent, member)
     for parent, _, member in (name.rpartition(".") for entry in ABSENT for name in entry.names)
-    if parent in ("apex.contrib", "apex.transformer") and not member.startswith("_")
+    if parent in ("apex", "apex.contrib", "apex.contrib.optimizers", "apex.transformer")
 ]
 
 
@@ -45,6 +45,7 @@ def test_a_step_needs_neither_triton_nor_a_compiler():
 def test_importing_an_absent_subpackage_from_its_parent_raises_what_clients_catch(parent, member):
     with pytest.raises(ModuleNotFoundError, match=member):
         exec(f"from {parent} import {member}")
+    assert not hasattr(importlib.import_module(parent), member)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 __all__ = ["amp", "fp16_utils", "multi_tensor_apply", "normalization", "optimizers", "parallel", "transformer"]
 # Many libraries import apex only to see whether it is there, so each subpackage loads on first use.
-__getattr__ = importing_getattr(__name__, " ".join(__all__))
+__getattr__ = importing_getattr(__name__, __all__)
 
 
 def __dir__() -> list[str]:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any, Callable
+import sys
+from typing import Any, Callable, Collection
 
 
-def importing_getattr(package: str, submodules: str) -> Callable[[str], Any]:
-    """A package's `__getattr__` that imports these submodules of Apex, so that an absent one raises that error."""
+def importing_getattr(package: str, lazy_submodules: Collection[str] = ()) -> Callable[[str], Any]:
+    """A package's `__getattr__` that imports its lazy submodules, and whatever an import statement asks for."""
 
     def get(name: str) -> Any:
-        if name in submodules.split():
+        # `hasattr` needs an AttributeError, and no exception can be both, so the caller decides.
+        importing = sys._getframe(1).f_code.co_name == "_handle_fromlist" and not name.startswith("__")
+        if importing or name in lazy_submodules:
             return importlib.import_module(f"{package}.{name}")
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
