@@ -118,7 +118,11 @@ def test_a_checkpoint_without_masters_refreshes_them():
     params = make_params("cpu", BF16)
     optimizer = RECIPES["adam_masters"].build(params)
     train(optimizer, params, [0])
-    optimizer.load_state_dict({key: optimizer.state_dict()[key] for key in ("state", "param_groups")})
+    saved = optimizer.state_dict()
+    del saved["master_params"]
+    for state in saved["state"].values():
+        del state["master_param"]
+    optimizer.load_state_dict(saved)
     assert_same(optimizer.param_groups_master[0]["params"], [param.float() for param in params[:-1]])
 
 

@@ -294,6 +294,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         saved = super().state_dict()
         if not filed:
             saved[_checkpoint.MASTERS_KEY] = [list(group["params"]) for group in self._master_weights.groups]
+            _checkpoint.repeat_masters_in_states(saved)
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -306,6 +307,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         states = _checkpoint.read_states(saved, groups, self._STATE_KEYS, self._loaded_state_dtype)
         masters = _checkpoint.read_masters(saved, groups)
         self._adapt_loaded(groups, states)
+        _checkpoint.warn_of_dropped_masters(saved, groups, masters, self._wants_master)
         for group, loaded in zip(self.param_groups, groups):
             self._match_scalar_forms(group, loaded)
         for group, loaded in zip(self.param_groups, groups):

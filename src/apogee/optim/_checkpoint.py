@@ -1,4 +1,4 @@
-"""Reading a state dict written by us, by Apex or by torch.optim. Nothing here changes the optimizer."""
+"""State dicts written by us, by Apex or by torch.optim. Nothing here changes the optimizer."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from torch import Tensor
 
 from apogee.optim._cohort import Group, State, check_hyperparameters, parameter_name
 from apogee.runtime.shards import is_dtensor, replicated_like
-from apogee.runtime.tensors import compute_dtype
+from apogee.runtime.tensors import HALVES, compute_dtype
 
 MASTERS_KEY = "master_params"
-MASTER_KEY = "master_param"  # in each parameter's state, instead, when there are DTensors
+MASTER_KEY = "master_param"  # in each parameter's saved state; with DTensors only there, and also in the live one
 
 # Options of torch.optim that change the mathematics in ways that ours do not offer.
 _FOREIGN_OPTIONS = ("amsgrad", "maximize", "lr_decay")
@@ -123,6 +123,36 @@ def read_masters(saved: Mapping[str, Any], groups: Sequence[Group]) -> list[list
                 None if master is None else _fitted(name, master, parameter_name(index, position), param)
             )
     return masters
+
+
+def repeat_masters_in_states(saved: dict[str, Any]) -> None:
+    """torch.distributed.checkpoint keeps only the states and the groups. The live states stay as clients know them."""
+    for group, masters in zip(saved["param_groups"], saved[MASTERS_KEY]):
+        for key, master in zip(group["params"], masters):
+            if master is not None and saved["state"].get(key):
+                saved["state"][key] = {**saved["state"][key], MASTER_KEY: master}
+
+
+def warn_of_dropped_masters(
+    saved: Mapping[str, Any],
+    groups: Sequence[Group],
+    masters: Sequence[Sequence[Tensor | None]],
+    wanted: Callable[[Tensor], bool],
+) -> None:
+    """Names in place of indices show torch.distributed.checkpoint, which unflattens only the keys of live states."""
+    dropped = [
+        key
+        for theirs, ours, values in zip(saved["param_groups"], groups, masters)
+        for key, param, master in zip(theirs["params"], ours["params"], values)
+        if master is None and isinstance(key, str) and saved["state"].get(key)
+        if param.dtype in HALVES and wanted(param)
+    ]
+    if dropped:
+        warnings.warn(
+            f"The checkpoint brings no master weights for {len(dropped)} parameters, such as {dropped[0]!r}, so these "
+            "start from the 16-bit weights. With flatten_optimizer_state_dict, torch loads only those of DTensors.",
+            stacklevel=3,
+        )
 
 
 def require_shape(name: str, value: Tensor, owner: str, model: Tensor) -> None:
