@@ -91,6 +91,20 @@ def a_reduction_by_hand(level):
         assert_state(wrapper, total_gradient([1]), skipped=overflow)
 
 
+def a_rank_without_a_loss(level):
+    wrapper, optimizer = set_up(level)
+    for overflow in (False, True):
+        if dist.get_rank() == 0 and dist.get_world_size() > 1:
+            with amp.scale_loss(torch.zeros(()), optimizer):
+                wrapper.allreduce_fallback()
+        else:
+            backward(wrapper, optimizer, 1, overflow=overflow)
+        optimizer.step()
+        optimizer.zero_grad()
+        absent = gradient(0, 1) * (dist.get_world_size() > 1)
+        assert_state(wrapper, total_gradient([1]) - absent, skipped=overflow)
+
+
 def local_gradients_are_unscaled_when_asked_for(level):
     wrapper, optimizer = set_up(level)
     backward(wrapper, optimizer, 1, sync=False)
@@ -109,6 +123,7 @@ def _all_cases():
         for options, delay_unscale in itertools.product(modes, (False, True)):
             steps_with_accumulation(level, options, delay_unscale)
         a_reduction_by_hand(level)
+        a_rank_without_a_loss(level)
         local_gradients_are_unscaled_when_asked_for(level)
 
 

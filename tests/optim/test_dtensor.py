@@ -1,10 +1,12 @@
+import copy
 import importlib
 
 import pytest
 import torch
 
+from support.compare import BF16, assert_same
 from support.machine import HAS_GPU, HAS_KERNELS, needs_torch
-from support.optimizers import RECIPES, make_params
+from support.optimizers import RECIPES, make_params, train
 from support.ranks import GROUPS, NCCL, run_on_ranks
 
 
@@ -40,3 +42,30 @@ def test_distributed_checkpoint_creates_the_state_without_losing_the_rate(device
     optimizer = RECIPES["adam_capturable"].build(params)
     get_optimizer_state_dict(torch.nn.ParameterList(params), optimizer)
     assert [float(group["lr"]) for group in optimizer.param_groups] == [0.125, 0.125]
+
+
+@needs_torch(2, 7)
+@pytest.mark.parametrize("group", [2, NCCL])
+def test_amp_offloading_and_wrappers_on_a_sharded_model(group):
+    run_on_ranks(checks("sharded_training").meet_other_features, group)
+
+
+@needs_torch(2, 5)
+def test_distributed_checkpoint_keeps_the_masters_of_plain_parameters(device):
+    from torch.distributed.checkpoint import state_dict as dcp
+
+    def resume(options):
+        resumed = torch.nn.ParameterList(copy.deepcopy(params))
+        successor = RECIPES["adam_masters"].build(list(resumed))
+        saved = dcp.get_optimizer_state_dict(torch.nn.ParameterList(params), optimizer, options=options)
+        dcp.set_optimizer_state_dict(resumed, successor, saved, options=options)
+        return successor
+
+    params = make_params(device, BF16)
+    optimizer = RECIPES["adam_masters"].build(params)
+    train(optimizer, params, [0, 1])
+    optimizer.zero_grad()
+    assert_same(resume(None).param_groups_master, optimizer.param_groups_master)
+    assert list(optimizer.state[params[0]]) == ["exp_avg", "exp_avg_sq"]
+    with pytest.warns(UserWarning, match="no master weights"):
+        resume(dcp.StateDictOptions(flatten_optimizer_state_dict=True))

@@ -4,15 +4,19 @@ import os
 import re
 import warnings
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
+from apex import amp
 from apex.contrib.clip_grad import clip_grad_norm_
+from apex.optimizers import FusedSGD
+from apex.parallel import DistributedDataParallel, Reducer
 from support import formulas
 from support.compare import BF16, F64, assert_rounded, assert_same, exact
 from support.machine import ROOT
@@ -30,7 +34,7 @@ def make_net(dtype=F64):
     return torch.nn.Sequential(*layers, torch.nn.Linear(5, 1)).to(dtype)  # the last has empty shards
 
 
-def parallelize(net, strategy):
+def parallelize(net, strategy, **options):
     """Returns the mesh of the ranks that share the batch out, or None."""
     line = init_device_mesh(rank_device().type, (dist.get_world_size(),))
     grid = make_grid("outer", "inner")
@@ -45,13 +49,14 @@ def parallelize(net, strategy):
     if strategy == "tp":
         return None
     for module in (net[1], net):
-        fully_shard(module, mesh={"fsdp": line, "hsdp": grid, "fsdp+tp": grid["outer"]}[strategy])
+        fully_shard(module, mesh={"fsdp": line, "hsdp": grid, "fsdp+tp": grid["outer"]}[strategy], **options)
     return grid["outer"] if strategy == "fsdp+tp" else line
 
 
-def backward(net, step, batch_mesh=None):
+def backward(net, step, batch_mesh=None, device=None):
     first = next(net.parameters())
-    inputs = torch.randn(12, 12, 6, generator=torch.Generator().manual_seed(step)).to(first.device, first.dtype)
+    inputs = torch.randn(12, 12, 6, generator=torch.Generator().manual_seed(step))
+    inputs = inputs.to(device or first.device, first.dtype)
     if batch_mesh is not None:
         inputs = inputs.chunk(batch_mesh.size())[batch_mesh.get_local_rank()]
     net.zero_grad()
@@ -59,9 +64,9 @@ def backward(net, step, batch_mesh=None):
 
 
 class Run:
-    def __init__(self, name, strategy, dtype=F64):
+    def __init__(self, name, strategy, dtype=F64, **options):
         self.net = make_net(dtype).to(rank_device())
-        self.batch_mesh = parallelize(self.net, strategy)
+        self.batch_mesh = parallelize(self.net, strategy, **options)
         self.params = list(self.net.parameters())
         self.optimizer = RECIPES[name].build(self.params)
 
@@ -159,6 +164,51 @@ def load_and_train(folder):
         group["lr"] = 0.0
     run.train([2])
     assert_same(_masters(run), torch.load(f"{folder}/masters.pt"))
+
+
+def meet_other_features():
+    warnings.simplefilter("ignore", FutureWarning)
+    for wrap in (DistributedDataParallel, Reducer):
+        with pytest.raises(TypeError, match="fully_shard"):
+            wrap(Run("adamw", "fsdp").net)
+    skip_together_under_amp()
+    train_offloaded()
+
+
+def skip_together_under_amp():
+    device = rank_device()
+    net = torch.nn.Linear(2, 4, bias=False).to(device)
+    torch.nn.init.zeros_(net.weight)
+    fully_shard(net, mesh=init_device_mesh(device.type, (dist.get_world_size(),)))
+    optimizer = FusedSGD(net.parameters(), lr=1.0)
+    for level in ("O2", "O3"):
+        with pytest.raises(RuntimeError, match="weight is a DTensor"):
+            amp.initialize(net, optimizer, opt_level=level, verbosity=0)
+    amp.initialize(net, optimizer, opt_level="O1", max_loss_scale=8.0, verbosity=0)
+    for first_row, weight, scale in [(1.0, -3.0, 8.0), (float("inf"), -3.0, 4.0), (1.0, -6.0, 4.0)]:
+        optimizer.zero_grad()
+        for sync, first in [(True, 1.0), (False, first_row), (True, 1.0)]:  # only rank 0's shard overflows
+            net.set_requires_gradient_sync(sync)
+            rows = net(torch.ones(1, 2, device=device)).float() * torch.tensor([first, 1.0, 1.0, 1.0], device=device)
+            with amp.scale_loss(rows.sum(), optimizer, delay_unscale=not sync) as loss:
+                loss.backward()
+        optimizer.step()
+        assert whole(net.weight).unique().tolist() == [weight]
+        assert amp.state_dict()["loss_scaler0"]["loss_scale"] == scale
+    amp.deinitialize()
+
+
+def train_offloaded():
+    os.environ["APOGEE_BACKEND"] = "auto"  # the shards are on the CPU, where no kernel runs
+    for name in ("adam_one_pass", "lamb"):
+        run = Run(name, "fsdp", offload_policy=CPUOffloadPolicy(pin_memory=rank_device().type == "cuda"))
+        for step in range(2):
+            backward(run.net, step, run.batch_mesh, rank_device())
+            clip_grad_norm_(run.params, 0.25)
+            run.optimizer.step()
+        assert {shard.device.type for shard in shards(run.params)} == {"cpu"}
+        run.params = [param.detach().to(rank_device()) for param in run.params]  # NCCL cannot gather them there
+        run.check(name, 2)
 
 
 def train_in_the_interpreter():

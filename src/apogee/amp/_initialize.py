@@ -15,6 +15,7 @@ from apogee.amp._model import prepare_model
 from apogee.amp._optimizer import check_optimizer, prepare_optimizer
 from apogee.amp._scaler import LossScaler
 from apogee.amp._state import _amp_state, maybe_print, warn_or_err
+from apogee.runtime.shards import is_dtensor
 
 
 def initialize(
@@ -68,13 +69,14 @@ def initialize(
     properties, report = _options.resolve(opt_level, half_dtype, overrides)
     _options.require_float_dtype("cast_model_outputs", cast_model_outputs or None)
     model_list, optimizer_list = _checked_models(models), _checked_optimizers(optimizers)
+    dtype = properties.cast_model_type or None
+    _refuse_to_cast_dtensors(model_list, dtype)
     limits = dict(min_loss_scale=min_loss_scale, max_loss_scale=2.0**24 if max_loss_scale is None else max_loss_scale)
     scalers = [LossScaler(properties.loss_scale, **limits) for _ in range(num_losses)]  # type: ignore[arg-type]
 
     vars(_amp_state).update(limits, opt_properties=properties, verbosity=verbosity, loss_scalers=scalers)
     maybe_print(report, rank0=True)
     _casts.uninstall()
-    dtype = properties.cast_model_type or None
     for model in model_list:
         prepare_model(model, dtype, bool(properties.keep_batchnorm_fp32), cast_model_outputs or None)
     for optimizer in optimizer_list:
@@ -116,6 +118,16 @@ def _checked_models(models: Any) -> Sequence[nn.Module]:
                     "amp.initialize takes a float32 model at every level: do not call .half() on it."
                 )
     return listed
+
+
+def _refuse_to_cast_dtensors(models: Sequence[nn.Module], dtype: torch.dtype | None) -> None:
+    """A cast in place reaches neither their shards nor what FSDP2 keeps of them."""
+    for name, param in (pair for model in models for pair in model.named_parameters()):
+        if is_dtensor(param) and param.is_floating_point() and dtype not in (None, param.dtype):
+            raise RuntimeError(
+                f"Parameter {name} is a DTensor, which amp cannot cast to {dtype}. "
+                "Use opt_level O1, or FSDP2's MixedPrecisionPolicy."
+            )
 
 
 def _checked_optimizers(optimizers: Any) -> Sequence[Any]:

@@ -18,6 +18,7 @@ from apogee.distributed._groups import Lease, require_group, require_same_on_all
 from apogee.distributed._round import Round
 from apogee.distributed._schedule import Schedule
 from apogee.distributed._watch import Watch, at_end_of_backward, fingerprint
+from apogee.distributed._zero.hooks import takes_gradients_of
 from apogee.runtime.unreduced import Unreduced
 from apogee.runtime.versions import eager_only
 
@@ -97,6 +98,11 @@ class Synchronizer:
         wrapper = self._wrapper
         require_group("DistributedDataParallel")
         self._trainable = [param for param in self._params if param.requires_grad]
+        if takes_gradients_of(self._trainable):
+            raise RuntimeError(
+                "DistributedFusedAdam reduces these gradients itself, and DistributedDataParallel would add some of "
+                "them again. Leave the model unwrapped."
+            )
         layout = [(id(param), param.dtype, param.device, param.shape) for param in self._trainable]
         if layout != self._layout:
             self._layout, wrapper.needs_refresh = layout, True

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from apogee.distributed._groups import require_group, require_same_on_all_ranks, wire_dtype
+from apogee.runtime.shards import has_dtensor
 
 _APEX_ORDER = {torch.float16: 0, torch.float32: 1, torch.float64: 2}
 _BROADCAST_ELEMENTS = 2**24  # bounds the memory that a broadcast of a whole model borrows
@@ -65,6 +66,7 @@ def flat_dist_call(
     tensors, arguments = list(tensors), tuple(extra_args or ())
     if any(tensor.layout is not torch.strided for tensor in tensors):
         raise TypeError("Sparse tensors cannot be sent in a flat buffer.")
+    _refuse_dtensors(tensors)
     divisor = 1
     is_torchs = getattr(call, "__module__", "").startswith("torch.distributed")
     if is_torchs:
@@ -74,6 +76,14 @@ def flat_dist_call(
     for alike in split_by_type(tensors).values():
         for bucket in split_by_device(alike):
             _call_flat(bucket, call, arguments, wire_dtype(bucket[0].dtype) if is_torchs else bucket[0].dtype, divisor)
+
+
+def _refuse_dtensors(tensors: Sequence[Tensor]) -> None:
+    if has_dtensor(tensors):
+        raise TypeError(
+            "DTensors cannot be sent in a flat buffer, since the ranks hold different parts of them. "
+            "For data parallelism on such a model, use torch's fully_shard."
+        )
 
 
 @torch.no_grad()
@@ -99,6 +109,7 @@ def apply_flat_dist_call(
 
 def broadcast_parameters(params: Sequence[Tensor]) -> None:
     """Give every rank the values of rank 0, once it is known that all have the same model."""
+    _refuse_dtensors(params)
     require_same_on_all_ranks(params, "model's parameters")
     start = elements = 0
     for end, param in enumerate(params, 1):

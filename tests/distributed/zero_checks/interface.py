@@ -7,8 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from apex.parallel import DistributedDataParallel
 from support.compare import BF16, F16, F32, F64, assert_same
-from zero_checks.common import DistributedFusedAdam, build, loss_for, make_params, train
+from zero_checks.common import SMALL, DistributedFusedAdam, build, loss_for, make_params, step_and_compare, train
 
 
 def check_new_parameters_come_from_rank_0(device):
@@ -92,6 +93,18 @@ def check_the_newest_optimizer_gets_the_gradients(device):
     build(params).step()  # and dropped at once
     loss_for(params, 0).backward()
     assert params[1].grad is not None
+
+
+def check_a_wrapped_model_is_refused(device):
+    model, inputs = torch.nn.Linear(3, 2).to(device), torch.ones(3, device=device)
+    wrapper = DistributedDataParallel(model)
+    optimizer = DistributedFusedAdam(model.parameters(), bucket_cap_mb=SMALL)
+    with pytest.raises(RuntimeError, match="Leave the model unwrapped"):
+        wrapper(inputs).sum().backward()
+    wrapper.disable_allreduce()
+    optimizer.zero_grad()
+    wrapper(inputs).sum().backward()
+    step_and_compare(optimizer, [torch.ones(param.shape, dtype=F64) for param in model.parameters()])
 
 
 def check_bad_arguments_change_nothing(device):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from typing import Any, Callable
+from typing import Any, Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -15,6 +15,11 @@ from apogee.runtime.versions import stream_handle
 
 # By the parameter's id. Were an older optimizer to keep listening, it would take the gradients of its successor.
 _listeners: weakref.WeakValueDictionary[int, Listener] = weakref.WeakValueDictionary()
+
+
+def takes_gradients_of(params: Iterable[Tensor]) -> bool:
+    """Whether a DistributedFusedAdam listens to any of `params`."""
+    return bool(_listeners) and any(id(param) in _listeners for param in params)
 
 
 class Listener:
