@@ -44,6 +44,7 @@ def compile_instead(kernel, programs, device, *args, warps, double=False):
         variants[compiled.hash] = dict(
             resources(compiled.asm["cubin"]),
             name=compiled.name,
+            instructions=len(re.findall(r"(?m)^\s+[@a-z].*;", ptx)),
             wide_loads=len(
                 re.findall(r"ld\.global[.\w:]*\.(v4\.[bf]32|v2\.[bf]64|v8\.b32|v4\.b64)|cp\.async\.cg", ptx)
             ),

@@ -28,3 +28,5 @@ def test_every_kernel_has_vector_loads_and_no_spills(generation):
     assert sorted({variant["name"] for variant in variants}) == report["defined"]
     assert [v for v in variants if v["stack"] > 0 or v["spare_shared"] < 0] == []
     assert [v for v in variants if v["wide_loads"] == 0 and v["name"] not in SMALL_KERNELS] == []
+    # A poor layout can make every thread repeat a whole tile. That spills nothing, and is 25 times slower.
+    assert [v for v in variants if v["instructions"] > 2500] == []

@@ -6,7 +6,7 @@ import torch
 import apogee
 from support.compare import BF16, F16, F32, F64, assert_rounded, assert_same, exact, name_of
 
-WIDTHS = [7, 128, 1000, 4096, 5120, 16384, 16385]
+WIDTHS = [7, 128, 1000, 2048, 4096, 5120, 8192, 12288, 16384, 16385]
 
 
 @pytest.fixture

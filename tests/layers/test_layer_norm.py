@@ -159,13 +159,14 @@ def test_small_inputs_go_to_torch_unless_kernels_are_demanded(gpu, monkeypatch, 
 @pytest.mark.parametrize("backend", ["auto", "triton"])
 def test_cuda_autocast_gives_its_dtype(gpu, monkeypatch, kind, backend):
     monkeypatch.setenv("APOGEE_BACKEND", backend)
-    layer, x = filled(kind(64), gpu, BF16).float(), torch.randn(8, 64, device=gpu, dtype=BF16).float()
+    layer, x = filled(kind(64), gpu), torch.randn(8, 64, device=gpu)
     with torch.autocast("cuda", dtype=BF16):
         y = layer(x)
         assert torch.is_autocast_enabled() and layer(x.double()).dtype is F64
+        assert layer(x.half()).dtype is BF16
     y.sum().backward()
-    assert layer.weight.grad.dtype is F32
-    assert_same(y, layer.bfloat16()(x.bfloat16()))
+    assert (y.dtype, layer.weight.grad.dtype) == (BF16, F32)
+    assert_rounded(y, reference(layer, x, x)[0])
 
 
 @KINDS

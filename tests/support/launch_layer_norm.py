@@ -12,6 +12,8 @@ def launch(device):
         (8192, False, True, torch.bfloat16),
         (8192, False, True, torch.float32),
         (16384, False, False, torch.float16),
+        (12288, False, False, torch.bfloat16),
+        (20000, True, False, torch.bfloat16),
         (20000, False, False, torch.float64),
     ]:
         x = torch.randn(3, width, dtype=dtype, device=device)

@@ -18,7 +18,7 @@ from apogee.runtime.tensors import compute_dtype
 _ALIGNMENT = tl.constexpr(64)  # elements; whole cache lines, so that neighbouring tiles share none
 _LOADS = tl.constexpr(4)  # of 128 bits, that each thread has in flight
 _NARROW, _WIDE = 2048, 65536  # the widths at which a row gets more warps
-_BACKWARD_WARPS = 4
+_BACKWARD_WARPS = 8
 
 
 @triton.jit

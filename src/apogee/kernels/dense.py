@@ -11,8 +11,8 @@ from apogee.kernels.sizing import power_of_two, processors
 from apogee.runtime.launcher import Kernel, triton_dtype
 from apogee.runtime.tensors import compute_dtype
 
-_TILE, _MOST_COLUMNS = 2048, 256
-_PROGRAMS_PER_PROCESSOR = 6  # all resident at once, even with the registers that GELU takes
+_TILE, _MOST_COLUMNS = 1024, 256
+_PROGRAMS_PER_PROCESSOR = 8  # all resident at once, even with the registers that GELU takes
 _NAMES = {1: "relu", 2: "sigmoid", 3: "gelu"}
 _GELU_LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
 

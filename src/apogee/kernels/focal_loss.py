@@ -12,7 +12,7 @@ from apogee.kernels.scalars import scalar
 from apogee.runtime.launcher import Kernel, triton_dtype
 from apogee.runtime.tensors import compute_dtype
 
-_BLOCK, _WARPS = 1024, 4
+_BLOCK, _WARPS = 2048, 4
 _IGNORED = tl.constexpr(-2)
 
 

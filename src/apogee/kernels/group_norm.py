@@ -23,10 +23,10 @@ class Shape(NamedTuple):
     warps: int
 
 
-MOMENTS_SHAPE = Shape(tile=2048, steps=16, warps=4)
+MOMENTS_SHAPE = Shape(tile=1024, steps=16, warps=4)
 OUTPUT_SHAPE = Shape(tile=4096, steps=2, warps=4)
-SUMS_SHAPE = Shape(tile=1024, steps=32, warps=4)
-INPUT_GRAD_SHAPE = Shape(tile=2048, steps=4, warps=4)
+SUMS_SHAPE = Shape(tile=2048, steps=16, warps=4)
+INPUT_GRAD_SHAPE = Shape(tile=2048, steps=2, warps=4)
 MAX_COLUMNS = 64
 _FOLD_TILE = 512
 _PARAMETER_COLUMNS = 4

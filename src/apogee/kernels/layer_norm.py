@@ -44,6 +44,18 @@ def _row_sums(values):
 
 
 @triton.jit
+def _mean(x, lanes, SIXTEEN_BITS: tl.constexpr, WIDTH: tl.constexpr):
+    """Exact for a constant row, where a rounding error would be normalized as if it were the signal."""
+    total = _row_sums(x)
+    mean = total / WIDTH
+    if SIXTEEN_BITS:  # their sum is exact, so only the division errs
+        excess = tl.fma(mean, tl.full((), -WIDTH, x.dtype), total)
+    else:
+        excess = _row_sums(tl.where(lanes < WIDTH, x - mean, 0.0))
+    return mean + excess / WIDTH
+
+
+@triton.jit
 def _wide_statistics(x_ptr, present, RMS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, FLOAT: tl.constexpr):
     """The mean and the sum of squared deviations, from one read: Welford's update in each lane, then a merge."""
     lanes = tl.arange(0, BLOCK)[None, :]
@@ -56,10 +68,14 @@ def _wide_statistics(x_ptr, present, RMS: tl.constexpr, WIDTH: tl.constexpr, BLO
             deviation = tl.where(start + lanes < WIDTH, x - means, 0.0)
             means += deviation * (1 / tl.cast(start // BLOCK + 1, FLOAT))
             squares += deviation * (x - means)
-    counts = (WIDTH // BLOCK + (lanes < WIDTH % BLOCK)).to(FLOAT)
-    mean = _row_sums(means * counts) / WIDTH
-    mean += _row_sums((means - mean) * counts) / WIDTH  # see the forward kernel
-    return mean, _row_sums(squares + counts * (means - mean) * (means - mean))
+    if RMS:
+        mean = tl.zeros((1, 1), FLOAT)  # summing the constant `means` would have every thread repeat the whole row
+    else:
+        counts = (WIDTH // BLOCK + (lanes < WIDTH % BLOCK)).to(FLOAT)
+        mean = _row_sums(means * counts) / WIDTH
+        mean += _row_sums((means - mean) * counts) / WIDTH  # as in `_mean`
+        squares += counts * (means - mean) * (means - mean)
+    return mean, _row_sums(squares)
 
 
 @Kernel
@@ -73,9 +89,7 @@ def layer_norm_forward_kernel(
     if WIDTH <= BLOCK:
         centred = _load(x_ptr, present, lanes, WIDTH, FLOAT)
         if mean_ptr is not None:
-            mean = _row_sums(centred) / WIDTH
-            # In a constant row, the mean's rounding error would be normalized as if it were the signal.
-            mean += _row_sums(tl.where(lanes < WIDTH, centred - mean, 0.0)) / WIDTH
+            mean = _mean(centred, lanes, x_ptr.dtype.element_ty.primitive_bitwidth == 16, WIDTH)
             centred = tl.where(lanes < WIDTH, centred - mean, 0.0)
         squares = _row_sums(centred * centred)
     else:
@@ -154,6 +168,7 @@ def layer_norm_backward_kernel(
     dy_ptr, dy_stride, saved_ptr, saved_stride, mean_ptr, invvar_ptr, weight_ptr, bias_ptr, sums_ptr, count, eps,
     FROM_OUTPUT: tl.constexpr, STRIDE_UNIT: tl.constexpr, WIDTH: tl.constexpr, FLOAT: tl.constexpr,
     dx_ptr, partials_ptr, RMS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    SUM_BIAS: tl.constexpr,
 ):  # fmt: skip
     """Each program takes every n-th tile of its columns, and keeps their parameter gradients in registers."""
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
@@ -167,6 +182,8 @@ def layer_norm_backward_kernel(
         rows = _tile_rows(tile, ROWS)
         present = rows < count
         mean, invvar = _statistics(mean_ptr, invvar_ptr, rows, present, FLOAT)
+        if BLOCK > 8192:  # the registers have no room to keep it between rows
+            weight = _parameter(weight_ptr, columns, 1, WIDTH, FLOAT)
         dy, normalized, g = _backward_terms(
             dy_ptr + rows * dy_stride * STRIDE_UNIT, saved_ptr + rows * saved_stride * STRIDE_UNIT, present, columns,
             mean, invvar, weight, weight_ptr, bias, floor, FROM_OUTPUT, WIDTH, FLOAT,
@@ -188,7 +205,7 @@ def layer_norm_backward_kernel(
             partials_ptr + worker.to(tl.int64) * WIDTH + columns, tl.sum(dweight, 0, keep_dims=True), columns < WIDTH
         )
         worker += workers
-    if bias_ptr is not None:
+    if SUM_BIAS:
         tl.store(
             partials_ptr + worker.to(tl.int64) * WIDTH + columns, tl.sum(dbias, 0, keep_dims=True), columns < WIDTH
         )
@@ -233,12 +250,14 @@ def backward(
     double = _is_double(dy, saved, invvar, weight, bias)
     wide, device, count = torch.float64 if double else torch.float32, dy.device, dy.numel() // width
     size = 8 if double else max(dy.element_size(), saved.element_size())
-    shape = shapes.backward_shape(width, size, rms, device)
+    shape = shapes.backward_shape(width, size, rms, from_output, device)
     blocks = -(-width // shape.block)
     workers = min(-(-count // shape.rows), max(1, processors(device) * shape.programs_per_processor // blocks))
     dx = torch.empty(saved.shape, dtype=dx_dtype, device=device)
-    dweight, dbias = (None if parameter is None else torch.empty_like(parameter) for parameter in (weight, bias))
-    wanted = [grad for grad in (dweight, dbias) if grad is not None]
+    sum_bias = shape.sums_bias and bias is not None
+    dweight = None if weight is None else torch.empty_like(weight)
+    dbias = None if bias is None else torch.empty_like(bias)
+    wanted = [grad for grad in (dweight, dbias if sum_bias else None) if grad is not None]
     partials = torch.empty((len(wanted), workers, width), dtype=wide, device=device) if wanted else None
     sums = torch.empty(2 * count, dtype=wide, device=device) if blocks > 1 else None
     dy_stride, saved_stride = _row_stride(dy, width), _row_stride(saved, width)
@@ -250,9 +269,11 @@ def backward(
     if sums is not None:
         layer_norm_row_sums_kernel.launch(count, device, *shared, 1024 if double else 2048, warps=8, double=double)
     layer_norm_backward_kernel.launch(
-        workers * blocks, device, *shared, dx, partials, rms, shape.rows, shape.block, shape.stages,
+        workers * blocks, device, *shared, dx, partials, rms, shape.rows, shape.block, shape.stages, sum_bias,
         warps=shape.warps, double=double,
     )  # fmt: skip
     if partials is not None:
         column_sums(partials, *wanted)
+    if dbias is not None and not sum_bias:
+        dbias.copy_(dy.reshape(count, width).sum(0, dtype=wide))
     return dx, dweight, dbias

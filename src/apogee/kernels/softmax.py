@@ -18,7 +18,7 @@ from apogee.kernels.sizing import power_of_two
 from apogee.runtime.launcher import Kernel, triton_dtype
 
 _LEAST_BLOCK = 32
-_LEAST_TILE = 2048
+_LEAST_TILE = 1024
 _LONGEST_ROW_BYTES = 32768  # that one program holds
 _LOOP_BLOCK = 4096
 _BYTES_PER_THREAD = 64  # of all inputs together
@@ -155,6 +155,8 @@ def _launch(kernel: Kernel, x: Tensor, args: tuple, scale: float, causal: bool, 
     block = _LOOP_BLOCK if loop else max(power_of_two(keys), _LEAST_BLOCK)
     tile = max(block, _LEAST_TILE)
     per_thread = _BYTES_PER_THREAD // (size * len(inputs))
+    if causal and block > _LEAST_TILE:
+        per_thread = min(per_thread, 16)  # more threads hide the wait for rows of uneven length
     if unit * size < 16:
         per_thread = min(per_thread, 8)  # narrow loads take more registers
     rows, double = tile // block, size == 8

@@ -15,8 +15,8 @@ from apogee.runtime import backend
 from apogee.runtime.tensors import FLOATS, HALVES
 from apogee.runtime.versions import HAS_FUSED_RMS_NORM, TORCH, autocast_dtype, is_compiling, is_tracing
 
-# Below this many elements the host's time decides, and torch's operators take less of it than a Triton launch.
-SMALL_INPUT = 2**22
+# Below this many elements, the kernels would cost the host more time than they save the GPU.
+SMALL_INPUT = 2**24
 
 # The device types on which an entry point follows autocast.
 NOWHERE, ON_CUDA, ON_CUDA_AND_CPU = (), ("cuda",), ("cuda", "cpu")
@@ -41,22 +41,25 @@ def normalize(
         return as_one_node(normalize, x, weight, bias, tuple(shape), eps, rms, dtype_rule, memory_efficient, autocast)
     on_cuda = x.is_cuda
     cuda_autocast = on_cuda and torch.is_autocast_enabled()
+    untraced = ordinary and not (memory_efficient or is_compiling() or is_tracing())
+    small = untraced and 0 < x.numel() < SMALL_INPUT and backend.requested() != "triton"
     narrow = None
-    if autocast and cuda_autocast and _kernels_narrow(x, weight, bias):
+    if autocast and cuda_autocast and small and _all_float32(x, weight, bias):  # one cast instead of three
+        return normalize(x, weight, bias, shape, eps, rms, dtype_rule, False, NOWHERE).to(autocast_dtype("cuda"))
+    if autocast and cuda_autocast and not small and _kernels_narrow(x, weight, bias):
         narrow = autocast_dtype("cuda")
     elif autocast and (cuda_autocast or (not on_cuda and "cpu" in autocast)):
         x, weight, bias = follow_autocast(x, weight, bias)
 
     dtype = x.dtype
     torch_serves = (
-        ordinary
+        untraced
         and narrow is None
-        and not (memory_efficient or is_compiling() or is_tracing())
         and (weight is None or weight.dtype is dtype)
         and (bias is None or bias.dtype is dtype)
         and ((HAS_FUSED_RMS_NORM or not rms) and dtype in FLOATS if on_cuda else not rms and _cpu_takes(dtype))
     )
-    if torch_serves and 0 < x.numel() < SMALL_INPUT and backend.requested() != "triton":
+    if torch_serves and small:
         return _by_torch(x, weight, bias, shape, eps, rms, cuda_autocast)
 
     chosen, out_dtype = route(x, weight, bias), narrow or result_dtype(x, weight, dtype_rule)
@@ -83,9 +86,11 @@ def _kernels_narrow(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bo
     if any(each is not None and each.dtype not in (torch.float32, *HALVES) for each in (x, weight, bias)):
         return False
     chosen = route(x, weight, bias)
-    if chosen != EAGER:
-        return chosen == REGISTERED
-    return (x.numel() >= SMALL_INPUT or backend.requested() == "triton") and backend.uses_kernels(x.device)
+    return backend.uses_kernels(x.device) if chosen == EAGER else chosen == REGISTERED
+
+
+def _all_float32(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
+    return all(each is None or each.dtype is torch.float32 for each in (x, weight, bias))
 
 
 def _cpu_takes(dtype: torch.dtype) -> bool:

@@ -43,7 +43,7 @@ class Kernel:
         parameters = inspect.signature(function).parameters
         self._names = list(parameters)
         self._variable_positions = [i for i, p in enumerate(parameters.values()) if p.annotation is not tl.constexpr]
-        self._compiled: dict[tuple[Any, ...], Any] = {}
+        self._loaded: dict[tuple[Any, ...], Any] = {}
 
     def launch(self, programs: int, device: torch.device, *args: Any, warps: int, double: bool = False) -> None:
         """Queue the kernel on the current stream of `device`. With `double`, Python floats arrive as float64."""
@@ -88,7 +88,11 @@ class Kernel:
                 values[position] = address = arg.data_ptr()
                 traits[position] = (arg.dtype, address % 16 == 0)
         key = tuple(traits)
-        compiled = self._compiled.get(key)
-        if compiled is None:
-            compiled = self._compiled[key] = self.compile(args, warps, double)
-        compiled[(programs, 1, 1)](*values, stream=stream_handle(device))
+        loaded = self._loaded.get(key)
+        if loaded is None:
+            compiled = self.compile(args, warps, double)
+            # Reading `run` loads the code, which lasts as long as `compiled` does.
+            loaded = self._loaded[key] = (compiled.run, compiled.function, compiled.packed_metadata, compiled)
+        run, function, metadata, _ = loaded
+        # The three Nones leave out the hooks of Triton's own profiler, which cost a third of a launch.
+        run(programs, 1, 1, stream_handle(device), function, metadata, None, None, None, *values)
