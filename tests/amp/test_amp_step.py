@@ -142,7 +142,9 @@ def test_the_one_pass_step_clips_unscaled_gradients(device, level):
     assert optimizer.grad_norm.item() == pytest.approx(50**0.5)
     expected = [1 - 0.125 * grad / (grad + 1) for grad in (1.5, 2.0)]
     assert values(amp.master_params(optimizer)) == pytest.approx(expected, rel=1e-5)
-    assert values(model.parameters()) == torch.tensor(expected).to(model.first.dtype).tolist()
+    assert (
+        values(model.parameters()) == torch.tensor(values(amp.master_params(optimizer))).to(model.first.dtype).tolist()
+    )
 
 
 @scaled_levels
@@ -176,7 +178,7 @@ class Sequences(nn.Module):
 
 @scaled_levels
 @pytest.mark.parametrize("wrap", [lambda inner: inner, LARC], ids=["plain", "LARC"])
-def test_a_whole_model_follows_float64(device, level, wrap):
+def test_a_whole_model_follows_float64(device, level, wrap, monkeypatch):
     if level == "O2" and torch.device(device).type == "cpu" and not hasattr(torch.backends, "mha"):
         pytest.skip("this torch lacks float16 CPU operators")
     torch.manual_seed(0)
@@ -184,7 +186,9 @@ def test_a_whole_model_follows_float64(device, level, wrap):
     exact, before = copy.deepcopy(model).double(), nn.utils.parameters_to_vector(model.parameters()).detach()
     reference = wrap(torch.optim.SGD(exact.parameters(), 0.1))
     (exact(inputs.double()) - targets).square().mean().backward()
-    reference.step()
+    with monkeypatch.context() as patch:
+        patch.setenv("APOGEE_BACKEND", "portable")  # the reference is on the CPU
+        reference.step()
 
     model, optimizer = start(device, level, lambda params: wrap(torch.optim.SGD(params, 0.1)), model)
     backward((model(inputs.to(device)) - targets.to(device)).square().mean(), optimizer)

@@ -33,6 +33,14 @@ def layers(device, dtype, channel_last=False, fuse_relu=False, process_group=Non
     return ours, reference
 
 
+def assert_gradient(got, want, x, channel_last):
+    """On a GPU, ATen's channels-first kernels round the partial sums of the backward to the input's dtype."""
+    if x.is_cuda and x.element_size() == 2 and not channel_last:
+        assert_rounded(got, want, x.dtype, operations=2)
+    else:
+        assert_rounded(got, want, F64 if x.dtype is F64 else F32, operations=64)
+
+
 def compare_one_pass(ours, reference, sizes, rank, rest, dtype, device, with_z=False, arrange=lambda x: x):
     """`sizes` are the batch sizes of the ranks. The parameters' gradients are those of this rank's rows."""
     x, z, grad = (torch.randn(3, sum(sizes), CHANNELS, *rest) + 0.5).to(dtype)
@@ -55,12 +63,13 @@ def compare_one_pass(ours, reference, sizes, rank, rest, dtype, device, with_z=F
     param_grads = torch.autograd.grad(want[mine], params, exact(grad)[mine]) if params else ()
 
     assert got.dtype == dtype
-    wanted = [local(want.detach()), *map(local, input_grads), *param_grads, *reference.buffers()]
-    for result, want in zip([got, *got_grads, *ours.buffers()], wanted):
+    for result, wanted in zip(got_grads, [*map(local, input_grads), *param_grads]):
+        assert_gradient(result, wanted, inputs[0], ours.channel_last)
+    for result, wanted in zip([got, *ours.buffers()], [local(want.detach()), *reference.buffers()]):
         if result.is_floating_point():
-            assert_rounded(result, want, F64 if dtype is F64 else F32, operations=64)
+            assert_rounded(result, wanted, F64 if dtype is F64 else F32, operations=64)
         else:
-            assert_same(result, want)
+            assert_same(result, wanted)
     return got
 
 
@@ -216,10 +225,11 @@ def test_the_extensions_steps_compose_to_batch_norm(where, dtype, last):
         y = syncbn.batchnorm_forward(given(x), *operands, ours.bias)
     *sums, weight_grad, bias_grad = step("reduce_bn")(given(grad), given(x), *operands)
     x_grad = step("batchnorm_backward")(given(grad), given(x), *operands, *sums, counts)
-    results = [mean, variance, y, x_grad, weight_grad, bias_grad]
-    wanted = [reference.running_mean, reference.running_var, given(want), given(wide.grad.view(x.shape))]
-    for result, want in zip(results, [*wanted, reference.weight.grad, reference.bias.grad]):
-        assert_rounded(result, exact(want), operations=64)
+    for result, wanted in zip([mean, variance, y], [reference.running_mean, reference.running_var, given(want)]):
+        assert_rounded(result, exact(wanted), operations=64)
+    gradients = [given(wide.grad.view(x.shape)), reference.weight.grad, reference.bias.grad]
+    for result, wanted in zip([x_grad, weight_grad, bias_grad], gradients):
+        assert_gradient(result, exact(wanted), given(x), last)
 
 
 def test_the_function_updates_or_uses_the_running_statistics():
