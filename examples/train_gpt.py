@@ -201,7 +201,7 @@ def train(args: argparse.Namespace, text: bytes, device: torch.device) -> tuple[
     model, (optimizer, learn) = set_up(args, size, device)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1.0, (step + 1) / 10))
     windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(device).unfold(0, size.context + 1, 1)
-    starts = torch.randint(len(windows), (args.steps, size.batch)).to(device)
+    starts = torch.randint(len(windows), (args.steps, args.batch)).to(device)
     if args.parallel:  # the ranks divide the batch that one process would have
         starts = starts.chunk(dist.get_world_size(), dim=1)[dist.get_rank()]
 
@@ -242,7 +242,7 @@ def join_ranks(args: argparse.Namespace) -> torch.device:
         sys.exit(f"error: --parallel {args.parallel} does not go with {'--baseline' if args.baseline else '--amp'}")
     if args.parallel == "fsdp" and torch.__version__ < "2.6":
         sys.exit("error: --parallel fsdp needs torch 2.6 or later")
-    batch, ranks, gpus = SIZES[args.size].batch, int(os.environ["WORLD_SIZE"]), torch.cuda.device_count()
+    batch, ranks, gpus = args.batch, int(os.environ["WORLD_SIZE"]), torch.cuda.device_count()
     if batch % ranks:
         sys.exit(f"error: {ranks} ranks cannot divide a batch of {batch} evenly")
     if 0 < gpus < int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
@@ -268,12 +268,15 @@ def main() -> None:
     parser.add_argument("--text", type=Path, metavar="FILE", help="in any encoding; default: Python's own manual")
     parser.add_argument("--steps", type=int, default=40, metavar="N")
     parser.add_argument("--size", choices=SIZES, default="tiny")
+    parser.add_argument("--batch", type=int, metavar="N", help="sequences in a step; default: 16, or 8 at 124M")
     parser.add_argument("--amp", choices=["O1", "O2"], help="train in float16 with apex.amp at this level")
     parser.add_argument("--baseline", action="store_true", help="train with plain PyTorch instead")
     parser.add_argument("--parallel", choices=["ddp", "zero", "fsdp"], help="how the ranks of torchrun share the work")
     args = parser.parse_args()
-    if args.steps < 1:
-        sys.exit(f"error: --steps must be at least 1, not {args.steps}")
+    args.batch = SIZES[args.size].batch if args.batch is None else args.batch
+    for name in ("steps", "batch"):
+        if getattr(args, name) < 1:
+            sys.exit(f"error: --{name} must be at least 1, not {getattr(args, name)}")
     if args.amp and args.baseline and torch.__version__ < "2.3":
         sys.exit("error: --baseline with --amp needs torch 2.3 or later")
     try:

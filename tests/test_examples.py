@@ -78,7 +78,7 @@ def test_unicode_files_read_alike(tmp_path, encoding, newline):
 
 def test_a_legacy_encoding_trains(tmp_path):
     (tmp_path / "text").write_bytes(("déjà vu " * 9)[:65].encode("cp1252"))
-    heading, first, last = train_gpt("--text", tmp_path / "text", "--steps", 5)
+    heading, first, last = train_gpt("--text", tmp_path / "text", "--steps", 5, "--batch", 3)
     assert "65 bytes" in heading and last < first
 
 
