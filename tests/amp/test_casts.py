@@ -17,7 +17,7 @@ from apogee.amp import _casts as casts
 from apogee.amp._casts import recurrent
 from apogee.runtime.versions import TORCH
 from support.compare import BF16, F16, F32, F64, exact, name_of
-from support.machine import HAS_GPU, needs_torch, run_python
+from support.machine import HAS_GPU, needs_torch, needs_torchscript, run_python
 
 
 @pytest.fixture(autouse=True)
@@ -372,6 +372,7 @@ class Recurrent(nn.Module):
         return F.normalize(self.cell(y[0])) + torch.norm(y)
 
 
+@needs_torchscript
 def test_torchscript(where, half):
     model, lstm, x = Network().to(where), Recurrent().to(where), rand(where, 3, 4)
     want = copy.deepcopy(model).double()(x.double())

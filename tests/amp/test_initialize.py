@@ -16,7 +16,7 @@ from apex import amp, fp16_utils
 from apex.amp._amp_state import _amp_state
 from support.amp_runs import Weights, backward, scales, start
 from support.compare import BF16, F16, F32, assert_same
-from support.machine import needs_half_on_this_device, needs_torch
+from support.machine import needs_half_on_this_device, needs_torch, needs_torchscript
 
 
 def network():
@@ -148,6 +148,7 @@ def test_allow_banned_reaches_the_casts():
     assert_same(nn.functional.binary_cross_entropy(half, half), -torch.tensor(0.5).log())
 
 
+@needs_torchscript
 def test_a_scripted_model_gets_its_casts():
     model = amp.initialize(torch.jit.script(nn.Linear(1, 1)), opt_level="O2", half_dtype=BF16, verbosity=0)
     assert (model.weight.dtype, model(torch.ones(1, 1)).dtype) == (BF16, F32)

@@ -18,7 +18,7 @@ from apex.parallel import DistributedDataParallel as DDP
 from apex.parallel import SyncBatchNorm
 from apogee.runtime.versions import TORCH
 from support.compare import BF16, F16, F32, F64, assert_rounded, assert_same, exact
-from support.machine import needs_torch
+from support.machine import HAS_TORCHSCRIPT, needs_torch
 from support.ranks import rank_device, run_on_ranks
 from support.replicas import (
     PAIRS,
@@ -416,7 +416,8 @@ def _on_a_pair():
     sums_and_predivision()
     every_dtype_is_reduced_and_only_widened()
     large_gradients_are_averaged_too()
-    a_scripted_module_is_reduced()
+    if HAS_TORCHSCRIPT:
+        a_scripted_module_is_reduced()
     retained_buffers_hold_the_gradients()
     gradients_keep_their_tensor_and_memory_format()
     every_backward_reduces_however_it_reaches_the_parameters()

@@ -7,7 +7,7 @@ from torch.nn import functional
 import xentropy_cuda
 from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
 from support.compare import BF16, F16, F32, F64, FLOATS, assert_rounded, assert_same, exact, name_of
-from support.machine import needs_torch
+from support.machine import needs_torch, needs_torchscript
 
 INF = float("inf")
 
@@ -191,6 +191,7 @@ def test_offsets_beyond_32_bits_and_no_float32_copy(gpu):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@needs_torchscript
 def test_trace_follows_new_inputs(device):
     traced = torch.jit.trace(lambda x, y: SoftmaxCrossEntropyLoss.apply(x, y, 0.1, -100), inputs(device, 3, 9))
     with torch.jit.optimized_execution(False):

@@ -21,7 +21,7 @@ from apex.mlp import MLP, MlpFunction, mlp_function
 from apogee.ops import dispatch
 from apogee.portable import dense as portable
 from support.compare import BF16, F16, F32, F64, FLOATS, assert_rounded, assert_same, exact, name_of, snapshot
-from support.machine import needs_torch
+from support.machine import HAS_TORCHSCRIPT, needs_torch
 
 
 def gelu(x):
@@ -227,7 +227,8 @@ def test_compiles_in_one_graph(name, device):
 @main_models
 def test_tracing_and_pickling(name):
     model, x = build(name, "cpu"), draw(6, 8, device="cpu")
-    for copy in (torch.jit.trace(model, x[:2]), torch.fx.symbolic_trace(model), pickle.loads(pickle.dumps(model))):
+    traced = [torch.jit.trace(model, x[:2])] if HAS_TORCHSCRIPT else []
+    for copy in (*traced, torch.fx.symbolic_trace(model), pickle.loads(pickle.dumps(model))):
         assert_near([copy(x)], [model(x).detach()], F64)
 
 

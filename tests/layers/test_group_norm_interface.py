@@ -13,7 +13,7 @@ import group_norm_v2_cuda
 from apex import amp
 from apex.contrib.group_norm import GroupNorm, group_norm
 from support.compare import BF16, assert_rounded, assert_same, exact
-from support.machine import needs_torch
+from support.machine import needs_torch, needs_torchscript
 
 SHAPE = (2, 24, 3, 5)
 
@@ -131,13 +131,12 @@ def test_export(device):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
 @pytest.mark.parametrize("affine", [True, False])
-@pytest.mark.parametrize(
-    "convert", [torch.jit.trace, lambda layer, x: torch.jit.script(layer)], ids=["trace", "script"]
-)
-def test_torchscript(device, convert, affine):
+@pytest.mark.parametrize("traced", [True, False], ids=["trace", "script"])
+@needs_torchscript
+def test_torchscript(device, traced, affine):
     layer, x, _ = make(SHAPE, 4, device, affine=affine)
     file = io.BytesIO()
-    torch.jit.save(convert(layer, x), file)
+    torch.jit.save(torch.jit.trace(layer, x) if traced else torch.jit.script(layer), file)
     file.seek(0)
     _, x, grad = make((3, 24, 4, 7), 4, device)
     check(layer, x, grad, torch.jit.load(file))

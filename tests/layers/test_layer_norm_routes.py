@@ -7,21 +7,23 @@ from apex.normalization import fused_layer_norm as forms
 from apogee import backend
 from apogee.nn import FastLayerNorm, FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm, MixedFusedRMSNorm
 from support.compare import BF16, F16, F32, F64, assert_rounded, exact
-from support.machine import needs_torch
+from support.machine import needs_torch, needs_torchscript
 from support.norms import KINDS, assert_norm, filled, formula, reference, results
 from support.ranks import run_on_ranks
 
 MODULES = [FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm, MixedFusedRMSNorm, FastLayerNorm]
 RECORDERS = {
     "script": lambda layer, x: torch.jit.script(layer),
-    "trace": torch.jit.trace,
+    "trace": lambda layer, x: torch.jit.trace(layer, x),
     "symbolic": lambda layer, x: torch.fx.symbolic_trace(layer),
 }
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("kind", MODULES)
-@pytest.mark.parametrize("way", RECORDERS)
+@pytest.mark.parametrize(
+    "way", [*(pytest.param(way, marks=needs_torchscript) for way in ("script", "trace")), "symbolic"]
+)
 def test_recorded_modules_serve_other_inputs(device, kind, way):
     layer, x = filled(kind(8), device, F16), torch.randn(5, 8, device=device)
     recorded = RECORDERS[way](layer, torch.ones(2, 8, device=device))
@@ -30,6 +32,7 @@ def test_recorded_modules_serve_other_inputs(device, kind, way):
 
 @KINDS
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@needs_torchscript
 def test_scripting_without_parameters(kind):
     layer = kind((2, 4), 0, False)
     assert_norm(layer, torch.randn(3, 2, 4), function=torch.jit.script(layer))

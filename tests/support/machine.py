@@ -15,12 +15,14 @@ ROOT = Path(__file__).resolve().parents[2]
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = TORCH >= (2, 7) and importlib.util.find_spec("triton") is not None
 HAS_KERNELS = HAS_TRITON and (not HAS_GPU or torch.cuda.get_device_capability() >= (8, 0))
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 
 
 def needs_torch(*version):
     return pytest.mark.skipif(version > TORCH, reason=f"needs torch {'.'.join(map(str, version))}")
 
 
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has dropped TorchScript")
 needs_half_on_this_device = pytest.mark.skipif(
     not HAS_GPU and TORCH < (2, 2), reason="this torch cannot run a float16 model on a CPU"
 )

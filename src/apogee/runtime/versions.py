@@ -118,6 +118,8 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
 
 def is_exporting() -> bool:
     """Whether torch.export is recording. Under torch.compile the public function says yes on some versions."""
+    if TORCH >= (2, 13):
+        return torch.compiler.is_exporting()
     return TORCH >= (2, 7) and torch.compiler._is_exporting_flag
 
 
