@@ -31,6 +31,12 @@ if HAS_KERNELS:
     TARGETS["gpu" if HAS_GPU else "interpreter"] = ("cuda" if HAS_GPU else "cpu", "triton")
 
 
+def pytest_configure(config):
+    # The slow tests lie together, and xdist's default would leave them all to one worker.
+    if config.getoption("dist", None) == "load":
+        config.option.dist = "worksteal"
+
+
 @pytest.fixture(autouse=True)
 def fresh_start(monkeypatch):
     monkeypatch.delenv("APOGEE_BACKEND", raising=False)

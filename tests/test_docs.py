@@ -2,13 +2,14 @@ import re
 
 import pytest
 
-from support.machine import ROOT
+from support.machine import ROOT, needs_half_on_this_device
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL) for page in PAGES}
+MARKS = {"fp16_utils.md": needs_half_on_this_device}
 
 
-@pytest.mark.parametrize("name", [name for name, blocks in BLOCKS.items() if blocks])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in BLOCKS if BLOCKS[name]])
 def test_the_code_on_a_page_runs(name):
     namespace = {"__name__": "__main__"}
     for block in BLOCKS[name]:

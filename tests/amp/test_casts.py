@@ -297,11 +297,13 @@ def test_transformers(where, half, training):
     layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, activation="gelu", batch_first=True)
     model = nn.TransformerEncoder(layer, 2).to(where).train(training)
     reference, x = copy.deepcopy(model).double().train(), rand(where, 2, 5, 8)
-    padding, y = torch.arange(5, device=where).expand(2, 5) > 3, x.double()
+    padding, y = torch.arange(5, device=where) >= torch.tensor([[5], [3]], device=where), x.double()
+    # Where torch's fused inference path cannot be turned off, it zeroes the padding.
+    kept = torch.ones_like(padding) if training or hasattr(torch.backends, "mha") else ~padding
     with torch.set_grad_enabled(training):
         want = reference(y, src_key_padding_mask=padding)
         for source in (x, x.to(half)):
-            assert_near(model(source, src_key_padding_mask=padding), want, F32, half, roundings=16)
+            assert_near(model(source, src_key_padding_mask=padding)[kept], want[kept], F32, half, roundings=16)
         assert_near(model.layers[0].self_attn(x, x, x)[0], reference.layers[0].self_attn(y, y, y)[0], half, roundings=8)
 
 

@@ -129,3 +129,4 @@ def _avoid_fused_transformers(undo: ExitStack) -> None:
         settings.set_fastpath_enabled(False)
     elif hasattr(torch, "_transformer_encoder_layer_fwd"):
         wrap(undo, torch, "_transformer_encoder_layer_fwd", rules.float_function)
+        wrap(undo, torch, "_native_multi_head_attention", rules.half_kernel)
