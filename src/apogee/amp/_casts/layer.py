@@ -129,4 +129,5 @@ def _avoid_fused_transformers(undo: ExitStack) -> None:
         settings.set_fastpath_enabled(False)
     elif hasattr(torch, "_transformer_encoder_layer_fwd"):
         wrap(undo, torch, "_transformer_encoder_layer_fwd", rules.float_function)
+        wrap(undo, torch, "_nested_tensor_from_mask", rules.float_function)  # before 2.0, its result cannot be cast
         wrap(undo, torch, "_native_multi_head_attention", rules.half_kernel)
