@@ -78,6 +78,8 @@ wheels = []  # one build serves all the sessions of a run
 
 def install(session, *requirements, extras=""):
     """Install Apogee as a user gets it: a wheel, built from the sdist. With `nox -R` nothing is built or installed."""
+    # uv installs no bytecode. Unless Python may write it, each process that a test starts compiles torch anew.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
     if not wheels:
         folder = Path(session.create_tmp()) / "dist"
         shutil.rmtree(folder, ignore_errors=True)
