@@ -35,8 +35,11 @@ def layers(device, dtype, channel_last=False, fuse_relu=False, process_group=Non
 
 def assert_gradient(got, want, x, channel_last):
     """On a GPU, ATen's channels-first kernels round the partial sums of the backward to the input's dtype."""
-    if x.is_cuda and x.element_size() == 2 and not channel_last:
-        assert_rounded(got, want, x.dtype, operations=2)
+    last_in_memory = channel_last and x.flatten(0, -2).stride(1) == 1
+    if x.is_cuda and x.element_size() == 2 and not last_in_memory:
+        typical_sum = (x.numel() / CHANNELS) ** 0.5 if want.dim() == 1 else 0  # the whole may cancel to less
+        largest = float(want.abs().max()) if want.numel() else 0
+        assert_rounded(got, want, x.dtype, operations=2 * max(1, typical_sum / max(largest, 1)))
     else:
         assert_rounded(got, want, F64 if x.dtype is F64 else F32, operations=64)
 

@@ -52,5 +52,5 @@ def wgrad_gemm_accum_fp32(input: Tensor, d_output: Tensor, d_weight: Tensor) -> 
 
 
 def wgrad_gemm_accum_fp16(input: Tensor, d_output: Tensor, d_weight: Tensor) -> None:
-    """d_weight += d_output.T @ input, for a total in the operands' dtype. It is rounded once, after the addition."""
+    """d_weight += d_output.T @ input, for a total in the operands' dtype. cuBLAS may round the product first."""
     _accumulate(input, d_output, d_weight, input.dtype)
