@@ -10,9 +10,10 @@ from support.machine import HAS_GPU, HAS_KERNELS
 
 if HAS_KERNELS and not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
-    from support.interpreter import keep_masks_boolean, round_bfloat16_to_nearest
+    from support.interpreter import keep_masks_boolean, patch_the_language_once_a_launch, round_bfloat16_to_nearest
 
     keep_masks_boolean()
+    patch_the_language_once_a_launch()
     round_bfloat16_to_nearest()
 
 torch.set_num_threads(1)

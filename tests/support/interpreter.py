@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter behave as a GPU does."""
+"""Makes Triton's interpreter behave as a GPU does, and run faster."""
 
 import inspect
 
@@ -37,3 +37,21 @@ def keep_masks_boolean():
 
     if "shape" not in inspect.signature(stock_splat).parameters:  # before Triton 3.4 it has other parameters
         builder.create_splat = splat
+
+
+def patch_the_language_once_a_launch():
+    """The interpreter patches triton.language again at each call of a device function, which is most of its time."""
+    stock_launch, stock_patch = interpreter.GridExecutor.__call__, interpreter._patch_lang
+    patched = set()
+
+    def launch(self, *args, **kwargs):
+        patched.clear()
+        return stock_launch(self, *args, **kwargs)
+
+    def patch(function):
+        if function.__module__ in patched:
+            return None  # only a launch's first call uses the result
+        patched.add(function.__module__)
+        return stock_patch(function)
+
+    interpreter.GridExecutor.__call__, interpreter._patch_lang = launch, patch
