@@ -14,6 +14,7 @@ from torch import nn
 
 from apex import amp, fp16_utils
 from apex.amp._amp_state import _amp_state
+from apogee.runtime.versions import TORCH
 from support.amp_runs import Weights, backward, scales, start
 from support.compare import BF16, F16, F32, assert_same
 from support.machine import needs_half_on_this_device, needs_torch, needs_torchscript
@@ -216,11 +217,11 @@ def test_copies_run_their_own_weights(clone):
     assert_same(result, torch.tensor(2.0))
 
 
-@needs_torch(2, 4)
+@needs_torch(2, 0)
 def test_an_o2_model_compiles():
-    model, _ = start("cpu", "O2", model=network())
+    model, _ = start("cpu", "O2", model=network(), half_dtype=F16 if TORCH >= (2, 2) else BF16)
     x = torch.randn(4, 2)
-    assert_same(torch.compile(model, backend="eager", fullgraph=True)(x), model(x))
+    assert_same(torch.compile(model, backend="eager", fullgraph=TORCH >= (2, 4))(x), model(x))
 
 
 class Extra(Weights):

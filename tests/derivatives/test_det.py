@@ -238,7 +238,7 @@ def test_mixed_precision_changes_nothing(mode, where):
         assert_near(got, want, a.double(), 4 - order, 2e-4)
 
 
-@needs_torch(2, 4)
+@needs_torch(2, 0)
 def test_inside_a_compiled_function():
     a = of_every_rank(3, F64).requires_grad_()
     compiled = torch.compile(lambda x: det(2 * x).sum() + adjugate(x).sum(), backend="eager")

@@ -86,7 +86,7 @@ def test_third_derivatives_in_mixed_modes(where):
         assert_near(first(second(third(det)))(a.to(where)), want, a, 1)
 
 
-@needs_torch(2, 1)
+@needs_torch(2, 0)
 @with_references
 def test_vmap_over_an_inner_dimension_and_vjp(ours, reference, where):
     a = of_every_rank(3, F64)

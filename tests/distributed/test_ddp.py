@@ -443,7 +443,7 @@ def _compiled():
         assert_gradients(wrapper, wanted)
 
 
-@needs_torch(2, 1)
+@needs_torch(2, 0)
 def test_a_compiled_wrapper_reduces():
     run_on_ranks(_compiled, 2)
 

@@ -179,7 +179,6 @@ def test_mlp_extension(name, device):
     assert forward[1].dim() == 1 and not any(result.requires_grad for result in results)
 
 
-@needs_torch(2, 5)
 def test_dense_extension_ignores_autocast(device):
     x, grad = draw(2, 3, 8, device=device, dtype=F32), torch.randn(2, 3, 3, device=device)
     w1, b1, w2, b2 = build("gelu", device, F32).parameters()

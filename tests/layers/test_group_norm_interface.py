@@ -142,7 +142,7 @@ def test_torchscript(device, traced, affine):
     check(layer, x, grad, torch.jit.load(file))
 
 
-@needs_torch(2, 1)
+@needs_torch(2, 0)
 def test_torch_func(device):
     layer, x, grad = make(SHAPE, 4, device)
     y, x_grad = expected(layer, x, grad)[:2]

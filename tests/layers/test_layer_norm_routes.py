@@ -102,7 +102,7 @@ def test_onnx(dynamo, tmp_path):
 
 
 @KINDS
-@needs_torch(2, 1)
+@needs_torch(2, 0)
 def test_transforms(device, kind):
     layer, x = filled(kind(4, memory_efficient=True), device, F64), torch.randn(3, 4).to(device, F64)
 
@@ -129,7 +129,7 @@ def test_a_transform_inside_a_compiled_function(device):
 
 
 @KINDS
-@needs_torch(2, 4)
+@needs_torch(2, 0)
 def test_make_fx_sees_both_passes(device, kind):
     from torch.fx.experimental.proxy_tensor import make_fx
 

@@ -215,7 +215,7 @@ def test_compiles_whole(device):
     assert_all_rounded(batch.results(torch.compile(batch.loss, backend="aot_eager", fullgraph=True)), batch.truth())
 
 
-@needs_torch(2, 4)
+@needs_torch(2, 0)
 def test_torch_func():
     batch = Batch(torch.device("cpu"), F64)
     got = torch.func.grad(lambda x: batch.loss(x) @ batch.grad)(batch.logits)

@@ -35,8 +35,7 @@ def test_no_rows_add_nothing(device):
     assert_same(total, torch.ones(3, 4))
 
 
-@needs_torch(2, 4)
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=needs_torch(2, 4))])
 def test_ignores_autocast(compiled, device):
     x, grad = torch.randn(2, 16, 8, device=device).half()
     total = torch.zeros(8, 8, device=device)

@@ -104,7 +104,7 @@ def uncoalesced(x):
         pytest.param(lambda x: x.t().contiguous().t(), None, id="transposed"),
         pytest.param(lambda x: x.repeat_interleave(2, 1)[:, ::2], None, id="strided"),
         pytest.param(uncoalesced, lambda x: x.to_dense() if x.is_sparse else x, id="sparse"),
-        pytest.param(lambda x: x.to_sparse_csr(), torch.Tensor.to_dense, id="csr", marks=needs_torch(2, 1)),
+        pytest.param(lambda x: x.to_sparse_csr(), torch.Tensor.to_dense, id="csr", marks=needs_torch(2, 0)),
         pytest.param(lambda x: x * 1j, lambda x: x.imag if x.is_complex() else x, id="complex"),
         pytest.param(lambda x: x.to("cpu"), None, id="cpu"),
     ],
@@ -130,20 +130,20 @@ def test_autograds_immutable_zeros(device, mixed_paths):
     assert plain.tolist() == pytest.approx([0.6, 0.8])
 
 
-@needs_torch(2, 1)
+@needs_torch(2, 0)
 def test_meta_gradients():
     norm = clip_grad_norm_(with_grads(torch.ones(3, device="meta"), torch.ones(5000, device="meta")), 1.0)
     assert (norm.device.type, norm.shape) == ("meta", ())
 
 
-@needs_torch(2, 1)
+@needs_torch(2, 0)
 def test_functional_gradients():
     grad = torch.tensor([3.0, 4.0])
     assert torch.func.functionalize(lambda x: clip_grad_norm_(with_grads(x), 1.0))(grad).item() == 5
     assert grad.tolist() == pytest.approx([0.6, 0.8])
 
 
-@needs_torch(2, 1)
+@needs_torch(2, 0)
 def test_gradients_inside_vmap():
     grads = torch.tensor([[3.0, 4.0], [0.3, 0.4]])
     assert torch.vmap(lambda x: clip_grad_norm_(with_grads(x), 1.0))(grads).tolist() == pytest.approx([5, 0.5])

@@ -1,5 +1,7 @@
 """The optimizers as torch.optim.Optimizers, and as Apex's classes."""
 
+import importlib
+
 import pytest
 import torch
 
@@ -102,10 +104,10 @@ def test_hooks_fire_once(name):
     assert calls == events
 
 
-@needs_torch(2, 1)
+@needs_torch(2, 0)
 @every_recipe
 def test_a_compiled_step_equals_the_eager_one(device, name):
-    torch._dynamo.reset()
+    importlib.import_module("torch._dynamo").reset()
     params, twins = make_params(device), make_params(device)
     optimizer, eager = RECIPES[name].build(params), RECIPES[name].build(twins)
     step = torch.compile(lambda: optimizer.step(), backend="aot_eager")

@@ -6,6 +6,8 @@ import functools
 import weakref
 from typing import Any, Callable
 
+from apogee.runtime.versions import TORCH
+
 _REPLACED = "_amp_replaced"  # on the owner: {name: the instance attribute that was there before, or None}
 
 
@@ -30,6 +32,8 @@ class InstanceMethod:
 
     def __getattr__(self, name: str) -> Any:
         """`inspect.signature` follows `__wrapped__`, and schedulers look for the marks that they left on `step`."""
+        if name == "__code__" and TORCH == (2, 0):  # its torch.compile refuses a `forward` that has none
+            return self.__func__.__code__
         if name in ("__wrapped__", "_wrapped_by_lr_sched", "_with_counter") and hasattr(
             type(self.__self__), self.__name__
         ):

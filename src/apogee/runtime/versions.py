@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 from typing import Any, Callable, Sequence, TypeVar
@@ -29,7 +30,15 @@ def is_compiling() -> bool:
 
 def eager_only(function: Function) -> Function:
     """Have torch.compile call `function` instead of tracing it. Unlike the public decorator, this imports nothing."""
-    return torch._disable_dynamo(function) if TORCH >= (2, 1) else function  # type: ignore[return-value]
+    if TORCH != (2, 0):
+        return torch._disable_dynamo(function) if TORCH > (2, 0) else function  # type: ignore[return-value]
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        dynamo = sys.modules.get("torch._dynamo")
+        return (function if dynamo is None else dynamo.disable(function))(*args, **kwargs)
+
+    return wrapper  # type: ignore[return-value]
 
 
 def is_capturing(device: torch.device) -> bool:
