@@ -14,12 +14,13 @@ TRAIN_GPT = ROOT / "examples" / "train_gpt.py"
 
 @functools.lru_cache(maxsize=None)
 def train_gpt(*args, launcher=()):
-    """The first line of the output, and the first and the last loss."""
+    """The heading, and the first and the last loss."""
     result = run_python(*launcher, TRAIN_GPT, *args, OMP_NUM_THREADS="1")
     assert result.returncode == 0, result.stderr[-2000:]
+    heading = re.search("backend: .*", result.stdout).group()  # some versions of gloo print before it
     lines = result.stdout.splitlines()
     losses = re.fullmatch(r"loss (\d+\.\d\d) -> (\d+\.\d\d), \d+\.\d ms/step", lines[-1]).groups()
-    return (lines[0], *map(float, losses))
+    return (heading, *map(float, losses))
 
 
 def test_training_learns_as_plain_pytorch_does():
