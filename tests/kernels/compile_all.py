@@ -17,7 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import apogee.kernels
-from apogee.kernels import layer_norm_shapes
+from apogee.kernels import column_sums, layer_norm_shapes
 from apogee.runtime import backend
 from apogee.runtime.launcher import Kernel
 
@@ -55,6 +55,7 @@ def compile_instead(kernel, programs, device, *args, warps, double=False):
 if __name__ == "__main__":
     backend.uses_kernels = lambda device: True
     Kernel.launch = compile_instead
+    column_sums.processors = lambda device: 132  # its tiles follow the GPU's size
     layer_norm_shapes.shared_memory = lambda device: SHARED_MEMORY
     if len(sys.argv) > 2:
         importlib.import_module("support.launch_" + sys.argv[2]).launch(torch.device("cpu"))
@@ -64,4 +65,4 @@ if __name__ == "__main__":
         importlib.import_module(m.name) for m in pkgutil.walk_packages(apogee.kernels.__path__, "apogee.kernels.")
     ]
     defined = {name for module in modules for name, value in vars(module).items() if isinstance(value, Kernel)}
-    print(json.dumps({"defined": sorted(defined), "variants": list(variants.values())}))
+    print(json.dumps({"defined": sorted(defined), "variants": list(variants.values()), "triton": triton.__version__}))

@@ -37,9 +37,8 @@ def column_sums_kernel(
 def column_sums(partials: torch.Tensor, first: torch.Tensor, second: Optional[torch.Tensor] = None) -> None:
     """Sum the contiguous `partials`, [1 or 2, count, width], over `count` into one or two vectors."""
     sets, count, width = partials.shape
-    columns = min(
-        max(8, power_of_two(width // (2 * processors(partials.device)))), _TILE
-    )  # narrow tiles, so that there are programs enough
+    # Narrow tiles, so that there are programs enough. A tile of one row spills registers.
+    columns = min(max(8, power_of_two(width // (2 * processors(partials.device)))), _TILE // 4)
     programs = sets * -(-width // columns)
     column_sums_kernel.launch(
         programs, partials.device, partials, count, first, second, width, _TILE // columns, columns, warps=4

@@ -44,11 +44,11 @@ def _row_sums(values):
 
 
 @triton.jit
-def _mean(x, lanes, SIXTEEN_BITS: tl.constexpr, WIDTH: tl.constexpr):
+def _mean(x, lanes, STORED_BITS: tl.constexpr, WIDTH: tl.constexpr):
     """Exact for a constant row, where a rounding error would be normalized as if it were the signal."""
     total = _row_sums(x)
     mean = total / WIDTH
-    if SIXTEEN_BITS:  # their sum is exact, so only the division errs
+    if STORED_BITS == 16:  # their sum is exact, so only the division errs
         excess = tl.fma(mean, tl.full((), -WIDTH, x.dtype), total)
     else:
         excess = _row_sums(tl.where(lanes < WIDTH, x - mean, 0.0))
@@ -89,7 +89,7 @@ def layer_norm_forward_kernel(
     if WIDTH <= BLOCK:
         centred = _load(x_ptr, present, lanes, WIDTH, FLOAT)
         if mean_ptr is not None:
-            mean = _mean(centred, lanes, x_ptr.dtype.element_ty.primitive_bitwidth == 16, WIDTH)
+            mean = _mean(centred, lanes, x_ptr.dtype.element_ty.primitive_bitwidth, WIDTH)
             centred = tl.where(lanes < WIDTH, centred - mean, 0.0)
         squares = _row_sums(centred * centred)
     else:

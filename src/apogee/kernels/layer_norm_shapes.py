@@ -57,7 +57,7 @@ def _narrowed(rows: int, block: int, width: int) -> tuple[int, int]:
 def forward_shape(width: int, element_size: int, rms: bool) -> ForwardShape:
     limit = min((limit for limit in _FORWARD if limit >= width), default=None)
     if limit is None or (element_size == 8 and width > _FLOAT64_WIDTH):
-        return ForwardShape(1, 2048, 8)
+        return ForwardShape(1, 1024 if element_size == 8 else 2048, 8)
     rows, block, warps = _FORWARD[limit][rms]
     return ForwardShape(*_narrowed(rows, block, width), warps)
 
@@ -70,6 +70,8 @@ def backward_shape(width: int, element_size: int, rms: bool, from_output: bool, 
         shape = BackwardShape(1, 1024 if element_size == 8 else 2048, 4, 3, 4)
     else:
         shape = BackwardShape(*_BACKWARD[limit][rms])
+    if from_output and not rms:  # the bias takes registers too, and fewer threads may each have more of them
+        shape = shape._replace(warps=min(shape.warps, 8))
     rows, block = _narrowed(shape.rows, shape.block, width)
     room = shared_memory(device) // shape.programs_per_processor - 8192  # the reductions need some too
     stages = min(shape.stages, 1 + room // ((2 * rows + (block > 8192)) * block * element_size))
