@@ -28,6 +28,8 @@ from apex.normalization import FusedLayerNorm
 from apex.optimizers import FusedAdam
 from apex.parallel import DistributedDataParallel
 
+TORCH = tuple(map(int, torch.__version__.split(".")[:2]))  # torch 1.11 needs pkg_resources to compare its version
+
 
 class Size(NamedTuple):
     layers: int
@@ -133,7 +135,7 @@ def apex_trainer(model: nn.Module, lr: float, level: str | None) -> Trainer:
 
 
 def baseline_trainer(model: nn.Module, lr: float, level: str | None) -> Trainer:
-    fastest = {"fused": True} if torch.__version__ >= "2.4" else {}
+    fastest = {"fused": True} if TORCH >= (2, 4) else {}
     optimizer = torch.optim.AdamW(parameter_groups(model), lr=lr, betas=(0.9, 0.95), **fastest)
     scaler = torch.amp.GradScaler(model.positions.device.type) if level else None
 
@@ -240,7 +242,7 @@ def join_ranks(args: argparse.Namespace) -> torch.device:
         sys.exit(f"error: --parallel needs a launcher: torchrun --nproc-per-node 2 {' '.join(sys.argv)}")
     if args.baseline or (args.amp and args.parallel != "ddp"):
         sys.exit(f"error: --parallel {args.parallel} does not go with {'--baseline' if args.baseline else '--amp'}")
-    if args.parallel == "fsdp" and torch.__version__ < "2.6":
+    if args.parallel == "fsdp" and TORCH < (2, 6):
         sys.exit("error: --parallel fsdp needs torch 2.6 or later")
     batch, ranks, gpus = args.batch, int(os.environ["WORLD_SIZE"]), torch.cuda.device_count()
     if batch % ranks:
@@ -277,7 +279,7 @@ def main() -> None:
     for name in ("steps", "batch"):
         if getattr(args, name) < 1:
             sys.exit(f"error: --{name} must be at least 1, not {getattr(args, name)}")
-    if args.amp and args.baseline and torch.__version__ < "2.3":
+    if args.amp and args.baseline and TORCH < (2, 3):
         sys.exit("error: --baseline with --amp needs torch 2.3 or later")
     try:
         text = read_text(args.text)
@@ -295,6 +297,7 @@ def main() -> None:
     if is_first_rank():
         print(f"loss {losses[0]:.2f} -> {losses[-1]:.2f}, {seconds * 1e3:.1f} ms/step")
     if args.parallel:
+        dist.barrier()  # gloo can deadlock if its group goes while it still frees a tensor
         dist.destroy_process_group()
 
 
