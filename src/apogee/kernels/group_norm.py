@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from apogee.kernels.scalars import scalar
+from apogee.kernels.sizing import power_of_two
 from apogee.runtime.launcher import Kernel, triton_dtype
 from apogee.runtime.tensors import compute_dtype
 
@@ -252,7 +253,7 @@ class _Patches:
     def __init__(self, shape: Shape, x: Tensor, dtype: torch.dtype) -> None:
         samples, channels = x.shape[:2]
         self.positions = x.numel() // (samples * channels)
-        columns = min(1 << (channels - 1).bit_length(), MAX_COLUMNS)
+        columns = min(power_of_two(channels), MAX_COLUMNS)
         # Wider types, and rows that allow no vector loads, take more registers for each element.
         tile = shape.tile * 2 // (x.element_size() if dtype is torch.float32 and channels % 8 == 0 else 8)
         rows = max(tile // columns, 1)
