@@ -15,7 +15,11 @@ from apex.parallel.LARC import LARC
 from support.amp_c_cases import make_flag
 from support.compare import BF16, F16, F32, assert_same, snapshot
 from support.machine import ROOT, grad_scaler
-from support.optimizers import RECIPES, make_params, set_grads, train
+from support.optimizers import LEAN_RECIPES, RECIPES, make_params, set_grads, train
+
+ALL_RECIPES = {**RECIPES, **LEAN_RECIPES}
+CAPTURABLE = ["adam_capturable", "adam_masters", "adam_one_pass", "sgd_one_pass", "mixed_lamb", "adagrad"]
+CAPTURABLE += [name for name in LEAN_RECIPES if name != "lean_adam"]
 
 
 @pytest.fixture(params=["triton", "portable"])
@@ -33,12 +37,12 @@ def no_syncs():
         torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", ALL_RECIPES)
 def test_no_step_waits_for_the_gpu(any_gpu_backend, name):
     params = make_params(any_gpu_backend)
     params[0].data = params[0].data.to(BF16)
     set_grads(params, 0)
-    optimizer, before = RECIPES[name].build(params), snapshot(params[2])
+    optimizer, before = ALL_RECIPES[name].build(params), snapshot(params[2])
     with no_syncs():
         for _ in range(2):
             clip_grad_norm_(params, 1.0)
@@ -49,7 +53,7 @@ def test_no_step_waits_for_the_gpu(any_gpu_backend, name):
 @pytest.mark.parametrize("name", ["adam_capturable", "adam_one_pass", "sgd_one_pass", "mixed_lamb"])
 def test_no_scaled_step_waits_for_the_gpu(any_gpu_backend, name):
     params, scaler = make_params(any_gpu_backend), grad_scaler(any_gpu_backend)
-    optimizer, before = RECIPES[name].build(params), snapshot(params[2])
+    optimizer, before = ALL_RECIPES[name].build(params), snapshot(params[2])
     scaler.scale(params[2].square().sum()).backward()
     with no_syncs():
         scaler.step(optimizer)
@@ -57,13 +61,11 @@ def test_no_scaled_step_waits_for_the_gpu(any_gpu_backend, name):
     assert not torch.equal(params[2], before)
 
 
-@pytest.mark.parametrize(
-    "name", ["adam_capturable", "adam_masters", "adam_one_pass", "sgd_one_pass", "mixed_lamb", "adagrad"]
-)
+@pytest.mark.parametrize("name", CAPTURABLE)
 def test_a_replayed_graph_equals_eager_steps(any_gpu_backend, name):
     def run(graphed):
         params = make_params(any_gpu_backend, BF16, [(5000,), (33, 3), (7,)])
-        optimizer, target = RECIPES[name].build(params), torch.zeros((), device=any_gpu_backend)
+        optimizer, target = ALL_RECIPES[name].build(params), torch.zeros((), device=any_gpu_backend)
 
         def step():
             optimizer.zero_grad(set_to_none=True)  # so the captured gradients lie at addresses never seen before
@@ -111,7 +113,12 @@ def test_a_function_whose_first_call_is_captured(gpu):
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 @pytest.mark.parametrize(
-    "options, warm_ups, message", [({}, 1, "counts steps on the host"), ({"capturable": True}, 0, "one step before")]
+    "options, warm_ups, message",
+    [
+        ({}, 1, "freeze its bias correction"),
+        ({"state_dtype": BF16, "bias_correction": False}, 1, "freeze its random bits"),
+        ({"capturable": True}, 0, "one step before"),
+    ],
 )
 def test_a_capture_that_would_replay_wrongly_is_refused(gpu, options, warm_ups, message):
     params = make_params(gpu)
@@ -135,12 +142,12 @@ def test_work_goes_to_the_current_stream(gpu):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", ALL_RECIPES)
 def test_parameters_on_several_gpus(gpu, name):
     params, twins = make_params(gpu), make_params(gpu)
     params[0].data = params[0].data.to("cuda:1")
     for each in (params, twins):
-        train(RECIPES[name].build(each), each, [0, 1])
+        train(ALL_RECIPES[name].build(each), each, [0, 1])
     torch.testing.assert_close(params, twins, check_device=False)
 
 

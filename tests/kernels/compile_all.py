@@ -65,4 +65,4 @@ if __name__ == "__main__":
         importlib.import_module(m.name) for m in pkgutil.walk_packages(apogee.kernels.__path__, "apogee.kernels.")
     ]
     defined = {name for module in modules for name, value in vars(module).items() if isinstance(value, Kernel)}
-    print(json.dumps({"defined": sorted(defined), "variants": list(variants.values()), "triton": triton.__version__}))
+    print(json.dumps({"defined": sorted(defined), "variants": list(variants.values())}))

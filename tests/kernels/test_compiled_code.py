@@ -16,8 +16,6 @@ SMALL_KERNELS = {
     "group_grad_fold_kernel",
     "transducer_lattice_kernel",
 }
-# Bytes that one release's assembler spills although registers are free: (Triton, generation, kernel)
-KNOWN_SPILLS = {("3.3.1", 80, "remainder_adam_kernel"): 8}
 
 
 @pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
@@ -28,7 +26,7 @@ def test_every_kernel_has_vector_loads_and_no_spills(generation):
     report = json.loads(result.stdout)
     variants = report["variants"]
     assert sorted({variant["name"] for variant in variants}) == report["defined"]
-    assert [v for v in variants if v["stack"] > KNOWN_SPILLS.get((report["triton"], generation, v["name"]), 0)] == []
+    assert [v for v in variants if v["stack"]] == []
     assert [v for v in variants if v["spare_shared"] < 0] == []
     assert [v for v in variants if v["wide_loads"] == 0 and v["name"] not in SMALL_KERNELS] == []
     # A poor layout can make every thread repeat a whole tile. That spills nothing, and is 25 times slower.

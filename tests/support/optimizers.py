@@ -6,7 +6,7 @@ import torch
 
 from apex import optimizers
 from support import formulas
-from support.compare import F32, F64, exact
+from support.compare import BF16, F32, F64, exact
 
 SHAPES = [(7,), (0,), (9, 5), ()]
 
@@ -36,11 +36,23 @@ RECIPES = {
     "sgd_one_pass": Recipe("FusedSGD", dict(momentum=0.75, dampening=0.25, max_grad_norm=2.0, master_weights=True)),
     "lamb": Recipe("FusedLAMB", dict(eps=0.01)),
     "lamb_nv": Recipe("FusedLAMB", dict(use_nvlamb=True, adam_w_mode=False, grad_averaging=False, max_grad_norm=50.0)),
-    "mixed_lamb": Recipe("FusedMixedPrecisionLamb", dict(eps=0.01, reduced_precision_dtype=torch.bfloat16)),
+    "mixed_lamb": Recipe("FusedMixedPrecisionLamb", dict(eps=0.01, reduced_precision_dtype=BF16)),
     "novograd": Recipe("FusedNovoGrad", {}),
     "novograd_max": Recipe("FusedNovoGrad", dict(norm_type=0, reg_inside_moment=True, init_zero=True)),
     "adagrad": Recipe("FusedAdagrad", {}),
     "adagrad_w": Recipe("FusedAdagrad", dict(adagrad_w_mode=True)),
+}
+# Their results are random, so `Model` does not describe them.
+LEAN_RECIPES = {
+    "lean_" + name: Recipe(RECIPES[like].kind, {**RECIPES[like].options, "state_dtype": BF16, **changes})
+    for name, like, changes in [
+        ("adam", "adamw", {}),
+        ("adam_capturable", "adam_capturable", {}),
+        ("adam_masters", "adam_masters", {}),
+        ("adam_one_pass", "adam_one_pass", {}),
+        ("sgd", "sgd_nesterov", {}),
+        ("sgd_one_pass", "sgd_one_pass", {"master_weights": False}),
+    ]
 }
 
 

@@ -121,6 +121,29 @@ def steps_equal_whole_ones(grid, names, dtypes):
             assert_same_on_all_ranks(optimizer.grad_norm)
 
 
+def lean_state_rounds_replicas_alike_and_shards_apart(grid):
+    ones = torch.ones(24, 192, dtype=BF16, device=rank_device())
+    placements = [[Replicate(), Replicate()], [Replicate(), Shard(0)], [Shard(0), Shard(1)]]
+    for kind in (FusedAdam, FusedSGD):
+        torch.manual_seed(dist.get_rank())
+        params = [torch.nn.Parameter(place(ones, grid, each)) for each in placements]
+        for param in params:
+            param.grad = torch.ones_like(param)
+        optimizer = kind(params, lr=2**-9, max_grad_norm=1e3, state_dtype=BF16)  # half the way to the next number
+        with only_fast_paths():
+            optimizer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+        for param, distinct in zip(params, [1, grid.size(1), grid.size()]):
+            (shard,) = shards([param])
+            parts = [torch.empty_like(shard) for _ in range(dist.get_world_size())]
+            dist.all_gather(parts, shard)
+            assert len(torch.stack(parts).float().unique(dim=0)) == distinct
+            assert float((exact(whole(param)) < 1).double().mean()) == pytest.approx(0.5, abs=0.03)
+            assert {(each.dtype, each.placements) for each in optimizer.state[param].values()} == {
+                (BF16, param.placements)
+            }
+
+
 def clipping_equals_that_of_whole_tensors(grid, orders):
     zoo = Zoo(grid)
     for order in orders:
@@ -304,6 +327,7 @@ def every_placement(names):
     grid = make_grid("outer", "inner")
     with _talk_to_itself() if dist.get_world_size() == 1 else contextlib.nullcontext():
         steps_equal_whole_ones(grid, names, [F32, BF16, F32, F64])
+        lean_state_rounds_replicas_alike_and_shards_apart(grid)
         clipping_equals_that_of_whole_tensors(grid, [2, math.inf, 1, 3, 0, -math.inf])
         an_overflow_on_one_rank_skips_the_step_on_all(grid, ["adam_one_pass", "adam_capturable", "mixed_lamb"])
         a_finding_of_one_rank_alone_skips_the_step_on_all(grid)
@@ -320,5 +344,6 @@ def every_placement(names):
 def kernels_serve_every_placement():
     grid = make_grid("outer", "inner")
     steps_equal_whole_ones(grid, ["sgd_one_pass", "novograd_max"], [F32])
+    lean_state_rounds_replicas_alike_and_shards_apart(grid)
     lamb_takes_16_bit_moments(grid)
     a_finding_of_one_rank_alone_skips_the_step_on_all(grid)

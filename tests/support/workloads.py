@@ -7,7 +7,7 @@ import torch
 
 import amp_C
 from apex.contrib.clip_grad import clip_grad_norm_
-from apex.optimizers import FusedAdam
+from apex.optimizers import FusedAdam, FusedSGD
 from support.amp_c_cases import CASES, make_flag, make_lists
 from support.compare import BF16, F16, F32, F64
 
@@ -25,6 +25,8 @@ def launch_multi_tensor(device):
     param.grad = param.clone()
     clip_grad_norm_(param, 1.0)
     FusedAdam([param], master_weights=True, max_grad_norm=1.0).step()
+    FusedAdam([param], state_dtype=BF16).step()
+    FusedSGD([param], lr=0.1, momentum=0.9, state_dtype=BF16).step()
 
 
 def launch_everything(device):

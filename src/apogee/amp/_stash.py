@@ -10,6 +10,7 @@ from torch import Tensor
 
 from apogee.ops import amp_c_scaling
 from apogee.ops.plan import Plan
+from apogee.optim._base import FusedOptimizer
 from apogee.optim._masters import WriteWatch
 from apogee.portable import scale
 from apogee.runtime.tensors import HALVES
@@ -77,7 +78,9 @@ class Stash(AmpOptimizerState):
         master = param.detach().float().requires_grad_()
         self.model_of[id(master)] = param
         if param in optimizer.state:
-            optimizer.state[master] = recast_state(optimizer.state.pop(param), torch.float32)
+            optimizer.state[master] = recast_state(
+                optimizer.state.pop(param), _chosen_dtype(optimizer) or torch.float32
+            )
         return master
 
     def _publish(self, groups: Sequence[Sequence[Tensor]]) -> None:
@@ -100,7 +103,7 @@ class Stash(AmpOptimizerState):
 
     def widen_frozen_state(self, optimizer: Any, loaded: dict[str, Any]) -> None:
         """Frozen parameters have no masters yet, so torch has rounded their state. Take it again from `loaded`."""
-        frozen = set(map(id, self._frozen))
+        frozen = set() if _chosen_dtype(optimizer) else set(map(id, self._frozen))
         for group, saved_group in zip(optimizer.param_groups, loaded.get("param_groups", ()) if frozen else ()):
             for param, index in zip(group["params"], saved_group["params"]):
                 saved = loaded["state"].get(index, {}) if id(param) in frozen else {}
@@ -131,6 +134,11 @@ _with_masters: weakref.WeakSet[Stash] = weakref.WeakSet()
 def refresh_all_masters() -> None:
     for stash in list(_with_masters):
         stash.refresh_masters()
+
+
+def _chosen_dtype(optimizer: Any) -> torch.dtype | None:
+    inner = getattr(optimizer, "optim", optimizer)  # inside LARC
+    return inner.state_dtype if isinstance(inner, FusedOptimizer) else None
 
 
 def recast_state(state: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from apogee.kernels.scalars import scalar
+from apogee.kernels.scalars import load_parameter, scalar
 from apogee.kernels.sizing import power_of_two
 from apogee.runtime.launcher import Kernel, triton_dtype
 from apogee.runtime.tensors import compute_dtype
@@ -49,15 +49,6 @@ def locate(program, positions, C: tl.constexpr, COLUMNS: tl.constexpr, SPAN: tl.
 def tile_at(row, height, channels, C: tl.constexpr, ROWS: tl.constexpr):
     rows = row + tl.arange(0, ROWS)[:, None]
     return rows.to(tl.int64) * C + channels, (rows < height) & (channels < C)
-
-
-@triton.jit
-def load_parameter(parameter_ptr, channels, absent, C: tl.constexpr, FLOAT: tl.constexpr):
-    if parameter_ptr is None:
-        values = tl.full(channels.shape, absent, FLOAT)
-    else:
-        values = tl.load(parameter_ptr + channels, channels < C, other=0.0).to(FLOAT)
-    return values
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from apogee.kernels import layer_norm_shapes as shapes
 from apogee.kernels.column_sums import column_sums
-from apogee.kernels.scalars import scalar
+from apogee.kernels.scalars import load_parameter, scalar
 from apogee.kernels.sizing import processors
 from apogee.runtime.launcher import Kernel, triton_dtype
 
@@ -27,15 +27,6 @@ def _tile_rows(tile, ROWS: tl.constexpr):
 @triton.jit
 def _load(row_ptr, present, columns, WIDTH: tl.constexpr, FLOAT: tl.constexpr):
     return tl.load(row_ptr + columns, present & (columns < WIDTH), 0.0).to(FLOAT)
-
-
-@triton.jit
-def _parameter(ptr, columns, ABSENT: tl.constexpr, WIDTH: tl.constexpr, FLOAT: tl.constexpr):
-    if ptr is None:
-        values = tl.full(columns.shape, ABSENT, FLOAT)
-    else:
-        values = tl.load(ptr + columns, columns < WIDTH, 0.0).to(FLOAT)
-    return values
 
 
 @triton.jit
@@ -102,9 +93,9 @@ def layer_norm_forward_kernel(
         else:
             y = (_load(x_ptr, present, columns, WIDTH, FLOAT) - mean) * invvar
         if weight_ptr is not None:
-            y *= _parameter(weight_ptr, columns, 1, WIDTH, FLOAT)
+            y *= load_parameter(weight_ptr, columns, 1, WIDTH, FLOAT)
         if bias_ptr is not None:
-            y += _parameter(bias_ptr, columns, 0, WIDTH, FLOAT)
+            y += load_parameter(bias_ptr, columns, 0, WIDTH, FLOAT)
         tl.store(y_ptr + rows * WIDTH + columns, y.to(y_ptr.dtype.element_ty), present & (columns < WIDTH))
     tl.store(invvar_ptr + rows, invvar, present)
     if mean_ptr is not None:
@@ -151,8 +142,8 @@ def layer_norm_row_sums_kernel(
     along, total = tl.zeros((1, BLOCK), FLOAT), tl.zeros((1, BLOCK), FLOAT)
     for start in range(0, WIDTH, BLOCK):
         columns = start + tl.arange(0, BLOCK)[None, :]
-        weight = _parameter(weight_ptr, columns, 1, WIDTH, FLOAT)
-        bias = _parameter(bias_ptr, columns, 0, WIDTH, FLOAT)
+        weight = load_parameter(weight_ptr, columns, 1, WIDTH, FLOAT)
+        bias = load_parameter(bias_ptr, columns, 0, WIDTH, FLOAT)
         _, normalized, g = _backward_terms(
             dy_ptr, saved_ptr, present, columns, mean, invvar, weight, weight_ptr, bias, scalar(eps, FLOAT),
             FROM_OUTPUT, WIDTH, FLOAT,
@@ -176,14 +167,14 @@ def layer_norm_backward_kernel(
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
     floor = scalar(eps, FLOAT)
     dweight, dbias = tl.zeros((ROWS, BLOCK), FLOAT), tl.zeros((ROWS, BLOCK), FLOAT)
-    weight = _parameter(weight_ptr, columns, 1, WIDTH, FLOAT)
-    bias = _parameter(bias_ptr, columns, 0, WIDTH, FLOAT)
+    weight = load_parameter(weight_ptr, columns, 1, WIDTH, FLOAT)
+    bias = load_parameter(bias_ptr, columns, 0, WIDTH, FLOAT)
     for tile in tl.range(worker, tl.cdiv(count, ROWS), workers, num_stages=STAGES):
         rows = _tile_rows(tile, ROWS)
         present = rows < count
         mean, invvar = _statistics(mean_ptr, invvar_ptr, rows, present, FLOAT)
         if BLOCK > 8192:  # the registers have no room to keep it between rows
-            weight = _parameter(weight_ptr, columns, 1, WIDTH, FLOAT)
+            weight = load_parameter(weight_ptr, columns, 1, WIDTH, FLOAT)
         dy, normalized, g = _backward_terms(
             dy_ptr + rows * dy_stride * STRIDE_UNIT, saved_ptr + rows * saved_stride * STRIDE_UNIT, present, columns,
             mean, invvar, weight, weight_ptr, bias, floor, FROM_OUTPUT, WIDTH, FLOAT,

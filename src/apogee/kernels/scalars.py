@@ -1,4 +1,4 @@
-"""Scalar arguments, which may be numbers or tensors on the device, and flags."""
+"""Arguments that come in several forms: scalars that may be tensors, optional vectors, and flags."""
 
 from typing import Any, Tuple, Union
 
@@ -28,6 +28,16 @@ def row_scalar(value, offset, FLOAT: tl.constexpr):
 @triton.jit
 def scalar(value, FLOAT: tl.constexpr):
     return row_scalar(value, 0, FLOAT)
+
+
+@triton.jit
+def load_parameter(parameter_ptr, columns, ABSENT: tl.constexpr, WIDTH: tl.constexpr, FLOAT: tl.constexpr):
+    """Some columns of a weight or a bias, or the value that stands for one that is None."""
+    if parameter_ptr is None:
+        values = tl.full(columns.shape, ABSENT, FLOAT)
+    else:
+        values = tl.load(parameter_ptr + columns, columns < WIDTH, 0.0).to(FLOAT)
+    return values
 
 
 @triton.jit

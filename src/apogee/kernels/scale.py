@@ -12,6 +12,7 @@ from apogee.runtime.rules import PerTensor, Scalar
 from apogee.runtime.table import TensorTable
 
 SHAPE = Shape(block=2048, warps=4)
+_CLIP_SHAPE = Shape(block=8192, warps=8)  # with nothing to clip, the time is that of starting the programs
 
 
 @Kernel
@@ -34,7 +35,8 @@ def scale_kernel(
 
 def scale(table: TensorTable, factor: Scalar, *, flag: Optional[torch.Tensor] = None) -> None:
     in_place = len(table.dtypes) == 1
-    launch(scale_kernel, SHAPE, table, (0, 0 if in_place else 1), factor, flag)
+    may_idle = in_place and flag is None and isinstance(factor, torch.Tensor)
+    launch(scale_kernel, _CLIP_SHAPE if may_idle else SHAPE, table, (0, 0 if in_place else 1), factor, flag)
 
 
 @Kernel

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from apogee.kernels.cross_entropy import exp
 from apogee.kernels.scalars import scalar
 from apogee.kernels.sizing import power_of_two
 from apogee.runtime.launcher import Kernel, triton_dtype
@@ -60,18 +61,9 @@ def _scores(x_ptr, mask_ptr, mask_rows, columns, query, read, scale, CAUSAL: tl.
 
 
 @triton.jit
-def _exp(x):
-    if x.dtype == tl.float64:
-        y = tl.exp(x)
-    else:
-        y = tl.exp2(x * 1.4426950408889634)  # fewer instructions, because it flushes subnormal results
-    return y
-
-
-@triton.jit
 def _whole_rows(x_ptr, p_ptr, mask_ptr, mask_rows, columns, query, read, written, scale, CAUSAL: tl.constexpr):
     scores, seen = _scores(x_ptr, mask_ptr, mask_rows, columns, query, read, scale, CAUSAL)
-    weights = _exp(scores - tl.max(scores, 1, keep_dims=True))
+    weights = exp(scores - tl.max(scores, 1, keep_dims=True))
     total = tl.sum(weights, 1, keep_dims=True)
     p = weights * (1 / total)
     if scores.shape[0] > 1:
@@ -99,12 +91,12 @@ def softmax_forward_kernel(
             scores, _ = _scores(x_ptr + rows, mask_ptr, mask_rows, start + lanes, query, read, factor, CAUSAL)
             higher = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
             shift = tl.where(higher == -float("inf"), 0.0, higher)  # nothing was visible so far
-            total = total * _exp(top - shift) + tl.sum(_exp(scores - shift), 1, keep_dims=True)
+            total = total * exp(top - shift) + tl.sum(exp(scores - shift), 1, keep_dims=True)
             top = higher
         for start in range(0, keys, BLOCK):
             columns = start + lanes
             scores, seen = _scores(x_ptr + rows, mask_ptr, mask_rows, columns, query, read, factor, CAUSAL)
-            p = tl.where(seen, _exp(scores - top) * (1 / total), 0.0)
+            p = tl.where(seen, exp(scores - top) * (1 / total), 0.0)
             tl.store(p_ptr + rows + columns, p.to(p_ptr.dtype.element_ty), columns < written)
     elif CAUSAL and ROWS == 1:
         # Arithmetic on hidden keys would outlast the memory traffic, so early rows take a tile of half the size.

@@ -37,6 +37,14 @@ class Shape(NamedTuple):
         return table.grid(self.tile(table), self.program_limit)
 
 
+_UPDATE, _LEAN_UPDATE = Shape(block=1024, warps=4), Shape(block=2048, warps=4)
+
+
+def update_shape(table: TensorTable) -> Shape:
+    """For Adam and SGD. With 16-bit state an element moves too few bytes to pay for a small program's set-up."""
+    return _LEAN_UPDATE if table.dtypes[1] is table.dtypes[2] is torch.bfloat16 else _UPDATE
+
+
 def launch(kernel: Kernel, shape: Shape, table: TensorTable, slots: Sequence[Optional[int]], *args: Any) -> None:
     """Run a multi-tensor kernel. `slots` names the column for each of its list parameters; absent ones are None."""
     grid, depth, float_type = shape.grid(table), len(table.dtypes), triton_dtype(table.compute_dtype)

@@ -27,11 +27,12 @@ from apogee.optim._cohort import (
     state_columns,
 )
 from apogee.optim._device_scalars import DeviceScalars
+from apogee.optim._lean import dither_for
 from apogee.optim._masters import MasterWeights
 from apogee.optim._scaling import LossScaling
 from apogee.optim._state_index import Reader, StateIndex
 from apogee.runtime import versions
-from apogee.runtime.rules import GradControl, MomentRule, Scalar
+from apogee.runtime.rules import Dither, GradControl, MomentRule, Scalar
 from apogee.runtime.tensors import FLOATS, compute_dtype
 
 Params = Union[Iterable[Tensor], Iterable[Group]]
@@ -74,6 +75,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     _SPARSE_ERROR: ClassVar[type[Exception] | None] = RuntimeError
 
     set_grad_none = True
+    state_dtype: torch.dtype | None = None
     grad_norm: Tensor | None = None
     """The last step's gradient norm, unscaled and before clipping, if the step measured it."""
 
@@ -94,6 +96,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _state_dtype(self, weight: Tensor) -> torch.dtype:
+        """The dtype of new state, unless the caller chose one."""
         return compute_dtype([weight.dtype])
 
     def _wants_master(self, param: Tensor) -> bool:
@@ -185,7 +188,8 @@ class FusedOptimizer(torch.optim.Optimizer):
                 f"{type(self).__name__} only supports float16, bfloat16, float32 and float64, "
                 f"but {parameter_name(index, members.positions[row])} is {weight.dtype}."
             )
-        zeros = {key: torch.zeros_like(weight, dtype=self._state_dtype(weight)) for key in missing}
+        dtype = self.state_dtype or self._state_dtype(weight)
+        zeros = {key: torch.zeros_like(weight, dtype=dtype) for key in missing}
         return fresh.setdefault(members.params[row], {**state, **zeros})
 
     def _check_capture(self, cohorts: Sequence[Cohort], creates_state: bool) -> None:
@@ -198,9 +202,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         for cohort in cohorts:
             step = cohort.group.get("step")
             on_device = "step" in self._device_keys or (isinstance(step, Tensor) and step.is_cuda)
-            if self._COUNTS_STEPS and cohort.group["bias_correction"] and not on_device:
+            corrects_bias = self._COUNTS_STEPS and cohort.group["bias_correction"]
+            if (corrects_bias or self._is_lean) and not on_device:
+                frozen = "bias correction" if corrects_bias else "random bits"
                 raise RuntimeError(
-                    f"This {name} counts steps on the host, so a CUDA graph would freeze its bias correction. "
+                    f"This {name} counts steps on the host, so a CUDA graph would freeze its {frozen}. "
                     "Use FusedAdam(capturable=True) or FusedMixedPrecisionLamb, or make group['step'] a CUDA tensor."
                 )
 
@@ -233,13 +239,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         return global_norm(plan, home_device(plan) if cohorts else self._first_device(), limit, scale)
 
     def _advance_groups(self, skip: Tensor | None, creates_state: bool) -> None:
-        applied = skip.logical_not().reshape(()) if skip is not None and self._COUNTS_STEPS else None
+        counts = self._COUNTS_STEPS or self._is_lean
+        applied = skip.logical_not().reshape(()) if skip is not None and counts else None
         for group in self.param_groups:
             if not group["params"]:
                 continue
             if "lr" in self._device_keys and not (creates_state and _is_lent_zero(group["lr"])):
                 self._device_scalars.place(group, "lr", adopt=True)
-            if not self._COUNTS_STEPS:
+            if not counts:
                 continue
             if applied is None and "step" not in self._device_keys and not isinstance(group.get("step"), Tensor):
                 group["step"] = group.get("step", 0) + 1
@@ -251,6 +258,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         beta1, beta2 = group["betas"]
         switches = (bool(group["bias_correction"]), decoupled, bool(grad_averaging))
         return MomentRule(group["lr"], beta1, beta2, group["eps"], group["weight_decay"], group["step"], *switches)
+
+    @property
+    def _is_lean(self) -> bool:
+        return self.state_dtype is torch.bfloat16
+
+    def _dither(self, cohort: Cohort) -> Dither | None:
+        return dither_for(cohort) if self._is_lean else None
 
     # The rest of torch's interface, and Apex's
 
@@ -322,8 +336,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         for hook in getattr(self, "_optimizer_load_state_dict_post_hooks", {}).values():
             hook(self)
 
-    def _loaded_state_dtype(self, param: Tensor) -> torch.dtype:
-        return compute_dtype([param.dtype]) if self._wants_master(param) else self._state_dtype(param)
+    def _loaded_state_dtype(self, param: Tensor, saved: torch.dtype | None = None) -> torch.dtype:
+        """Unless the caller chose a dtype, state is never narrowed to 16 bits, as torch would narrow it."""
+        if self.state_dtype is not None:
+            return self.state_dtype
+        widest = compute_dtype([param.dtype])
+        own = widest if self._wants_master(param) else self._state_dtype(param)
+        dtype = torch.promote_types(saved or own, own)
+        return dtype if compute_dtype([dtype]) is widest else widest
 
     def _match_scalar_forms(self, present: Group, loaded: Group) -> None:
         """Whether a rate or a count is a tensor is this optimizer's choice, not the checkpoint's."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from apogee.optim._cohort import Group, State, check_hyperparameters, parameter_name
 from apogee.runtime.shards import is_dtensor, replicated_like
-from apogee.runtime.tensors import HALVES, compute_dtype
+from apogee.runtime.tensors import HALVES
 
 MASTERS_KEY = "master_params"
 MASTER_KEY = "master_param"  # in each parameter's saved state; with DTensors only there, and also in the live one
@@ -73,9 +73,9 @@ def read_states(
     saved: Mapping[str, Any],
     groups: Sequence[Group],
     keys: Sequence[str],
-    dtype_for: Callable[[Tensor], torch.dtype],
+    dtype_for: Callable[[Tensor, torch.dtype], torch.dtype],
 ) -> dict[Any, State]:
-    """Copies of the saved states, keyed by parameter. Unlike torch, this never rounds float32 state to 16 bits."""
+    """Copies of the saved states, keyed by parameter. `dtype_for` takes a parameter and the saved dtype."""
     states, unclaimed = {}, dict(saved["state"])
     for index, (theirs, ours) in enumerate(zip(saved["param_groups"], groups)):
         for position, (key, param) in enumerate(zip(theirs["params"], ours["params"])):
@@ -91,9 +91,7 @@ def read_states(
                 is_flat = state[needed].shape == (param.numel(),) != param.shape  # as some clients keep it
                 model = param.detach().new_empty(param.numel()) if is_flat and not is_dtensor(param) else param
                 state[needed] = _fitted(f"{name}[{needed!r}]", state[needed], owner, model)
-                widest = compute_dtype([param.dtype])
-                dtype = torch.promote_types(state[needed].dtype, dtype_for(param))
-                state[needed] = _copy_like(model, state[needed], dtype if compute_dtype([dtype]) is widest else None)
+                state[needed] = _copy_like(model, state[needed], dtype_for(param, state[needed].dtype))
             for other in state.keys() - set(keys):
                 value = state[other]
                 state[other] = value.to(param.device, copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
@@ -101,9 +99,9 @@ def read_states(
     return {**unclaimed, **states}
 
 
-def _copy_like(model: Tensor, value: Tensor, dtype: torch.dtype | None) -> Tensor:
+def _copy_like(model: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
     value = value.detach() if value.layout is torch.strided else value.to_dense()
-    return torch.empty_like(model.detach(), dtype=dtype or compute_dtype([model.dtype])).copy_(value)
+    return torch.empty_like(model.detach(), dtype=dtype).copy_(value)
 
 
 def read_masters(saved: Mapping[str, Any], groups: Sequence[Group]) -> list[list[Tensor | None]]:

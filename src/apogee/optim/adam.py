@@ -5,10 +5,13 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
+import torch
+
 from apogee.ops import amp_c_updates
 from apogee.ops.plan import Plan
 from apogee.optim._base import Closure, FusedOptimizer, Params, clipping_limit, refuse_amsgrad
 from apogee.optim._cohort import Cohort, Group, State
+from apogee.optim._lean import checked_state_dtype
 from apogee.portable import adam
 from apogee.portable import scale as scaling
 from apogee.runtime.rules import GradControl, Scalar
@@ -30,10 +33,12 @@ class FusedAdam(FusedOptimizer):
             `max_grad_norm`.
         max_grad_norm: take the one-pass step, which unscales, checks, clips to this norm and updates. It skips a
             step whose norm is inf or NaN, leaves `.grad` unchanged, and leaves the norm in `grad_norm`.
+        state_dtype: the dtype of the moments. With `torch.bfloat16` they are stored with stochastic rounding, as
+            are bfloat16 parameters that have no master, so that changes too small for bfloat16 still add up.
     """
 
     _STATE_KEYS = ("exp_avg", "exp_avg_sq")
-    _SETTINGS = ("adam_w_mode", "capturable", "master_weights")
+    _SETTINGS = ("adam_w_mode", "capturable", "master_weights", "state_dtype")
 
     adam_w_mode = 1
     capturable = False
@@ -57,9 +62,10 @@ class FusedAdam(FusedOptimizer):
         master_weights: bool = False,
         *,
         max_grad_norm: Scalar | None = None,
+        state_dtype: torch.dtype | None = None,
     ) -> None:
         refuse_amsgrad("FusedAdam", amsgrad)
-        self._clipping_limit = clipping_limit(max_grad_norm)
+        self._clipping_limit, self.state_dtype = clipping_limit(max_grad_norm), checked_state_dtype(state_dtype)
         if capturable or self._clipping_limit is not None:
             self._step_supports_amp_scaling = True
             self._device_keys = ("lr", "step") if capturable else ("step",)
@@ -105,7 +111,8 @@ class FusedAdam(FusedOptimizer):
         return self._fused_step(closure, grad_scaler)
 
     def _update_cohort(self, cohort: Cohort, control: GradControl) -> None:
-        cohort.plan.run(adam.update, self._moment_rule(cohort.group, bool(self.adam_w_mode)), control)
+        rule = self._moment_rule(cohort.group, bool(self.adam_w_mode))
+        cohort.plan.run(adam.update, rule, control, self._dither(cohort))
         grads, placed = cohort.plan.lists[0], cohort.plan.placed[0]
         if control.write_back and placed is not grads:  # it has unscaled copies of some
             left = [grad for grad, read in zip(grads, placed) if read is not grad]

@@ -12,6 +12,7 @@ from apogee.ops import amp_c_updates
 from apogee.ops.dispatch import to_device
 from apogee.optim._base import Closure, FusedOptimizer, Params, clipping_limit
 from apogee.optim._cohort import Cohort, Group, Members, State
+from apogee.optim._lean import checked_state_dtype
 from apogee.portable import sgd
 from apogee.runtime.rules import GradControl, Scalar, SgdRule
 
@@ -32,10 +33,11 @@ class FusedSGD(FusedOptimizer):
         materialize_master_grads: under `amp` with master weights, whether the masters get float32 gradients.
         max_grad_norm: take the one-pass step; see `FusedAdam`.
         master_weights: update float32 copies of 16-bit parameters, and round them into the parameters.
+        state_dtype: the dtype of the buffers; see `FusedAdam`. By default it is that of the weights.
     """
 
     _STATE_KEYS = ("momentum_buffer",)
-    _SETTINGS = ("wd_after_momentum", "materialize_master_grads", "_uses_masters")
+    _SETTINGS = ("wd_after_momentum", "materialize_master_grads", "_uses_masters", "state_dtype")
     _COUNTS_STEPS = False
     _SPARSE_ERROR = None
 
@@ -60,6 +62,7 @@ class FusedSGD(FusedOptimizer):
         *,
         max_grad_norm: Scalar | None = None,
         master_weights: bool = False,
+        state_dtype: torch.dtype | None = None,
     ) -> None:
         if lr is not required and lr < 0:
             raise ValueError(f"Invalid learning rate: {lr}")
@@ -72,6 +75,9 @@ class FusedSGD(FusedOptimizer):
         self._clipping_limit, self._uses_masters = clipping_limit(max_grad_norm), master_weights
         if self._clipping_limit is not None:
             self._step_supports_amp_scaling = True
+        self.state_dtype = checked_state_dtype(state_dtype)
+        if self._is_lean:  # the count serves the random bits alone, and a captured step must advance it
+            self._device_keys = ("step",)
         self.wd_after_momentum, self.set_grad_none = wd_after_momentum, set_grad_none
         self.materialize_master_grads = materialize_master_grads
         super().__init__(
@@ -90,7 +96,7 @@ class FusedSGD(FusedOptimizer):
         for param in params:
             is_new = self.state[param].get("momentum_buffer") is None
             if is_new:
-                self.state[param]["momentum_buffer"] = torch.zeros_like(param.detach())
+                self.state[param]["momentum_buffer"] = torch.zeros_like(param.detach(), dtype=self.state_dtype)
         return [self.state[param]["momentum_buffer"] for param in params], is_new
 
     def _state_dtype(self, weight: Tensor) -> torch.dtype:
@@ -130,9 +136,8 @@ class FusedSGD(FusedOptimizer):
         values = (group["lr"], group["momentum"], group["dampening"], group["weight_decay"])
         switches = (bool(group["momentum"] != 0), bool(group["nesterov"]), bool(self.wd_after_momentum))
         on_device = isinstance(first_run, Tensor)
-        cohort.plan.run(
-            sgd.update, SgdRule(*values, first_run if on_device else float(bool(first_run)), *switches), control
-        )
+        rule = SgdRule(*values, first_run if on_device else float(bool(first_run)), *switches)
+        cohort.plan.run(sgd.update, rule, control, self._dither(cohort))
         if on_device:
             first_run.mul_(0 if control.skip is None else to_device(control.skip, first_run.device).reshape(()) != 0)
 

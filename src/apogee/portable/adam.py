@@ -9,13 +9,14 @@ from torch import Tensor
 
 from apogee.portable.batch import Batch
 from apogee.portable.moments import advance_moments, bias_correction
+from apogee.portable.rounding import store_dithered
 from apogee.portable.rows import Rows
-from apogee.runtime.rules import GradControl, MomentRule
+from apogee.runtime.rules import Dither, GradControl, MomentRule
 from apogee.runtime.tensors import is_plain
 from apogee.runtime.versions import TORCH
 
 
-def update(rows: Rows, rule: MomentRule, control: GradControl) -> None:
+def update(rows: Rows, rule: MomentRule, control: GradControl, dither: Dither | None = None) -> None:
     """[grad, param, exp_avg, exp_avg_sq], and optionally a list that receives copies of the new parameters."""
     for grads, *columns in rows.batches(control.skip):
         grad = grads.read().scaled(control.scale)
@@ -26,8 +27,9 @@ def update(rows: Rows, rule: MomentRule, control: GradControl) -> None:
         else:
             results = [column.edit() for column in columns[:3]]
             _update(grad, results, rule)
-        for column, result in zip(columns, [*results, results[0]]):
-            column.store(result)
+        store_dithered(columns[:3], results, dither)
+        for copies in columns[3:]:
+            copies.store(results[0])
         if control.write_back:
             grads.store(grad)
 

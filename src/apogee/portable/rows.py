@@ -60,8 +60,10 @@ class Column:
         """This batch's share of a value that may differ by row."""
         if not isinstance(value, PerTensor):
             return value
-        share = value.values[self._start : self._start + len(self.tensors)]
-        return Batch(list(share.to(self._wide).unbind()), self._foreach)
+        return Batch(list(self.share(value).to(self._wide).unbind()), self._foreach)
+
+    def share(self, value: PerTensor) -> Tensor:
+        return value.values[self._start : self._start + len(self.tensors)]
 
     def copy(self) -> Batch:
         """The values in the arithmetic dtype, in memory of their own."""

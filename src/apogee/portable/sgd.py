@@ -6,20 +6,22 @@ import torch
 from torch import Tensor
 
 from apogee.portable.batch import Batch
+from apogee.portable.rounding import store_dithered
 from apogee.portable.rows import Rows
-from apogee.runtime.rules import GradControl, Scalar, SgdRule
+from apogee.runtime.rules import Dither, GradControl, Scalar, SgdRule
 from apogee.runtime.tensors import widest
 
 
-def update(rows: Rows, rule: SgdRule, control: GradControl) -> None:
+def update(rows: Rows, rule: SgdRule, control: GradControl, dither: Dither | None = None) -> None:
     """[grad, param, momentum buffer], and optionally copies. A gradient may be sparse."""
     for grads, params, buffers, *copies in rows.batches(control.skip):
         param, change = params.edit(), grads.read().scaled(control.scale)
+        results = [param]
         if not rule.decay_after_momentum:
             change = change.plus(param, rule.weight_decay)
         if rule.has_momentum:
             buffer = _advance(buffers.edit(), change, rule)
-            buffers.store(buffer)
+            results.append(buffer)
             change = (buffer * rule.momentum).add_(change) if rule.nesterov else buffer
         if rule.decay_after_momentum:
             change = change.plus(param, rule.weight_decay)
@@ -27,7 +29,8 @@ def update(rows: Rows, rule: SgdRule, control: GradControl) -> None:
             param.add_(params.rounded(change * rule.lr), -1.0)  # as Apex does; runs drift from torch's otherwise
         else:
             param.add_(change, -rule.lr)
-        for column in (params, *copies):
+        store_dithered([params, buffers], results, dither)
+        for column in copies:
             column.store(param)
 
 

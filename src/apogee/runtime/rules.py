@@ -23,6 +23,13 @@ class GradControl(NamedTuple):
     write_back: bool = False  # store the scaled gradients too
 
 
+class Dither(NamedTuple):
+    """The counter that the bits of stochastic rounding come from."""
+
+    labels: PerTensor  # int64s, of which the low 32 bits count
+    step: Scalar
+
+
 class MomentRule(NamedTuple):
     """Hyperparameters of the Adam family."""
 
@@ -81,3 +88,6 @@ class HysteresisRule(NamedTuple):
 
 
 CLIP_EPS = 1e-6  # added to the norm in the clipping factor, as torch does
+# A change to these would make a resumed run differ from one that never stopped.
+MIX_FACTORS = (0x21F0AAAD, 0x735A2D97)  # a 32-bit hash of low bias, found by the hash-prospector project
+DRAW_FACTOR = 0x2C9277B5  # a congruential step, from the weight's bits to those of each state in turn

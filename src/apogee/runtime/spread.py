@@ -31,6 +31,7 @@ class Spread:
     ) -> None:
         self.specs = specs  # by column and row; None for a plain tensor
         self.is_partial = False  # whether a written row is a pending sum, so that its shards say nothing of its norm
+        self.shard_numbers = [0] * len(specs[0])  # which part of each row this rank holds; replicas agree
         self._moves: dict[tuple[Any, ...], list[int]] = {}  # (column, target, what they share) -> rows
         axes: dict[tuple[int, ...], Axis] = {}  # by their ranks, since several meshes may have the same dimension
         ranks: dict[Any, list[tuple[int, ...] | None]] = {}
@@ -59,6 +60,7 @@ class Spread:
             for dim, (placement, peers) in enumerate(zip(target, ranks[mesh])):
                 if peers is not None and not placement.is_replicate():
                     axes.setdefault(peers, Axis(dim, [])).rows.append(index)
+                    self.shard_numbers[index] = self.shard_numbers[index] * len(peers) + mesh.get_coordinate()[dim]
         self.axes = list(axes.values())
 
     def mesh_of(self, axis: Axis) -> Any:
