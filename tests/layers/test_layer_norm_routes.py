@@ -66,7 +66,37 @@ def test_compiling_whole(device):
 
 
 @KINDS
-def test_inductor_under_autocast(gpu, kind):
+@needs_torch(2, 4)
+@pytest.mark.parametrize("memory_efficient", [False, True])
+def test_the_compiler_gets_to_fuse_a_norm_that_keeps_its_input(monkeypatch, kind, memory_efficient):
+    graphs = []
+
+    def compiler(graph, inputs):
+        graphs.append(graph.code)
+        return lambda *inputs: [torch.ones(2, 8)]  # the kernels could not run here
+
+    torch.compiler.reset()
+    monkeypatch.setattr("apogee.runtime.backend.uses_kernels", lambda device: True)
+    torch.compile(kind(8, memory_efficient=memory_efficient), fullgraph=True, backend=compiler)(torch.ones(2, 8))
+    assert ["ops.apogee" in code for code in graphs] == [memory_efficient]
+
+
+@KINDS
+def test_a_captured_norm_runs_the_kernels_however_small(gpu, monkeypatch, kind):
+    monkeypatch.delenv("APOGEE_BACKEND")
+    layer, x, graph = filled(kind(72), gpu, BF16), torch.zeros(3, 72, device=gpu, dtype=BF16), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = layer(x)
+    x.normal_()
+    graph.replay()
+    assert y.grad_fn.name() == "NormBackward"
+    assert_rounded(y, reference(layer, x, x)[0])
+
+
+@KINDS
+@pytest.mark.parametrize("choice", ["auto", "triton"])
+def test_inductor_under_autocast(gpu, monkeypatch, kind, choice):
+    monkeypatch.setenv("APOGEE_BACKEND", choice)
     torch.compiler.reset()
     layer = filled(kind(64), gpu, BF16)
     compiled = torch.compile(layer, fullgraph=True)

@@ -11,7 +11,7 @@ from torch.fx import Proxy
 from apogee.ops import layer_norm_passes as passes
 from apogee.ops.routes import EAGER, REGISTERED, as_one_node, route
 from apogee.portable import layer_norm as portable
-from apogee.runtime import backend
+from apogee.runtime import backend, versions
 from apogee.runtime.tensors import FLOATS, HALVES
 from apogee.runtime.versions import HAS_FUSED_RMS_NORM, TORCH, autocast_dtype, is_compiling, is_tracing
 
@@ -43,8 +43,11 @@ def normalize(
     cuda_autocast = on_cuda and torch.is_autocast_enabled()
     untraced = ordinary and not (memory_efficient or is_compiling() or is_tracing())
     small = untraced and 0 < x.numel() < SMALL_INPUT and backend.requested() != "triton"
+    small = small and not (on_cuda and versions.stream_is_capturing())  # a replay costs the host nothing
     narrow = None
     if autocast and cuda_autocast and small and _all_float32(x, weight, bias):  # one cast instead of three
+        if HAS_FUSED_RMS_NORM or not rms:
+            return _by_torch(x, weight, bias, shape, eps, rms, False).to(autocast_dtype("cuda"))
         return normalize(x, weight, bias, shape, eps, rms, dtype_rule, False, NOWHERE).to(autocast_dtype("cuda"))
     if autocast and cuda_autocast and not small and _kernels_narrow(x, weight, bias):
         narrow = autocast_dtype("cuda")
@@ -76,9 +79,15 @@ def normalize(
         return passes.Norm.apply(x, weight, bias, options)
     if is_compiling() or not is_tracing():  # torch.jit.trace would record the checks, and warn of each
         width = check(x, weight, bias, shape)
-        if chosen == REGISTERED and width:
+        if chosen == REGISTERED and width and (memory_efficient or not (is_compiling() and _compiler_fuses())):
             return torch.ops.apogee.layer_norm(x, weight, bias, eps, rms, out_dtype, width, bool(memory_efficient))[0]
     return portable.normalize(x, weight, bias, list(shape), eps, rms, out_dtype)
+
+
+@versions.constant_when_compiled
+def _compiler_fuses() -> bool:
+    """In a model, torch.compile merges a norm with the residual sum and the casts around it, which beats any call."""
+    return backend.requested() != "triton"
 
 
 def _kernels_narrow(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
@@ -90,7 +99,8 @@ def _kernels_narrow(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bo
 
 
 def _all_float32(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
-    return all(each is None or each.dtype is torch.float32 for each in (x, weight, bias))
+    wide = torch.float32
+    return x.dtype is wide and (weight is None or weight.dtype is wide) and (bias is None or bias.dtype is wide)
 
 
 def _cpu_takes(dtype: torch.dtype) -> bool:

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from apogee.runtime.versions import stream_handle
+from apogee.runtime.versions import current_gpu, stream_handle
 
 _TRITON_TYPES = {
     torch.float16: "fp16",
@@ -52,7 +52,7 @@ class Kernel:
         if device.type == "cpu":
             numbers = (int(x) if type(x) is bool and i in self._variable_positions else x for i, x in enumerate(args))
             self.function[(programs,)](*numbers)  # in Triton's interpreter, which takes bools as constants only
-        elif device.index == torch.cuda.current_device():
+        elif device.index == current_gpu():
             self._launch_here(programs, device, args, warps, double)
         else:
             with torch.cuda.device(device):
@@ -75,9 +75,9 @@ class Kernel:
         source = triton.compiler.ASTSource(self.function, signature, constants, hints)
         return triton.compile(source, target=target, options={"num_warps": warps, "enable_fp_fusion": True})
 
-    def _launch_here(self, programs: int, device: torch.device, args: Sequence[Any], warps: int, double: bool) -> None:
-        # A compiled kernel checks nothing, so the key holds all that `compile` looks at.
-        traits, values = [*args, device.index, warps, double], list(args)
+    def variant(self, args: Sequence[Any], warps: int, double: bool) -> tuple[tuple[Any, ...], list[Any]]:
+        """All that `compile` looks at, as compiled code checks nothing; and `args` with addresses for tensors."""
+        traits, values = [*args, warps, double], list(args)
         for position in self._variable_positions:
             arg = args[position]
             if type(arg) is float:
@@ -87,7 +87,11 @@ class Kernel:
             elif arg is not None:
                 values[position] = address = arg.data_ptr()
                 traits[position] = (arg.dtype, address % 16 == 0)
-        key = tuple(traits)
+        return tuple(traits), values
+
+    def _launch_here(self, programs: int, device: torch.device, args: Sequence[Any], warps: int, double: bool) -> None:
+        traits, values = self.variant(args, warps, double)
+        key = (device.index, traits)
         loaded = self._loaded.get(key)
         if loaded is None:
             compiled = self.compile(args, warps, double)

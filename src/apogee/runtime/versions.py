@@ -42,13 +42,13 @@ def eager_only(function: Function) -> Function:
 
 
 def is_capturing(device: torch.device) -> bool:
-    """Whether work for `device` is being recorded into a CUDA graph. Torch cannot tell before 1.12."""
-    if device.type != "cuda" or TORCH < (1, 12):
+    """Whether work for `device` is being recorded into a CUDA graph."""
+    if device.type != "cuda":
         return False
-    if device.index == torch.cuda.current_device():
-        return torch.cuda.is_current_stream_capturing()
+    if device.index == current_gpu():
+        return stream_is_capturing()
     with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
+        return stream_is_capturing()
 
 
 def stream_handle(device: torch.device) -> int:
@@ -149,5 +149,8 @@ def constant_when_compiled(function: Function) -> Function:
 
 
 is_tracing: Callable[[], Any] = torch._C._get_tracing_state  # a fifth of the cost of torch.jit.is_tracing
+# For callers that hold a CUDA tensor. Before 1.12 torch cannot tell a capture, and `bool()` says no.
+current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+stream_is_capturing: Callable[[], bool] = getattr(torch._C, "_cuda_isCurrentStreamCapturing", bool)
 HAS_CUSTOM_OPS = TORCH >= (2, 4)
 HAS_FUSED_RMS_NORM = TORCH >= (2, 9)  # on CUDA only
