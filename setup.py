@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import setuptools
+from setuptools.command.build_py import build_py
 
 APEX_FLAGS = """
     bnp cpp_ext cuda_ext cudnn_gbn deprecated_fused_adam deprecated_fused_lamb distributed_adam distributed_lamb
@@ -50,9 +51,21 @@ def description_for_old_setuptools() -> dict[str, Any]:
     )
 
 
+class BuildWithExample(build_py):
+    """`apogee bench train` times the example's own code, so the wheel needs it."""
+
+    def run(self) -> None:
+        super().run()
+        folder = Path(self.build_lib, "apogee", "examples")
+        self.mkpath(str(folder))
+        self.copy_file("examples/train_gpt.py", str(folder))
+
+
 sys.argv[1:] = without_apex_flags(sys.argv[1:])
 if "develop" in sys.argv[1:]:  # It links one source folder, and we have two.
     sys.exit("An editable install of Apogee needs `pip install -e .`, with pip 21.3 and setuptools 64 or later.")
 is_old = int(setuptools.__version__.split(".")[0]) < 61
 # Triton reads the kernels' source, so an egg must be unpacked.
-setuptools.setup(zip_safe=False, **(description_for_old_setuptools() if is_old else {}))
+setuptools.setup(
+    zip_safe=False, cmdclass={"build_py": BuildWithExample}, **(description_for_old_setuptools() if is_old else {})
+)

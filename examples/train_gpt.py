@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Train a byte-level GPT on a text file, the way a script written for NVIDIA's Apex would.
 
+With --lean, all in bfloat16 with stochastic rounding. With --graph, each step is one CUDA graph.
 On several GPUs or CPU processes: torchrun --nproc-per-node 2 examples/train_gpt.py --parallel ddp
 """
 
@@ -13,7 +14,7 @@ import os
 import sys
 import time
 from pathlib import Path
-from typing import Callable, ContextManager, NamedTuple, Tuple
+from typing import Callable, ContextManager, NamedTuple, Sequence, Tuple
 
 import torch
 import torch.distributed as dist
@@ -43,11 +44,13 @@ class Size(NamedTuple):
 
 SIZES = {
     "tiny": Size(layers=2, heads=4, width=128, context=64, vocabulary=256, batch=16, lr=3e-3),
+    "10M": Size(layers=6, heads=6, width=384, context=256, vocabulary=256, batch=32, lr=1e-3),
     # GPT-2's shape. Bytes use the first 256 tokens; the rest are there so that a step costs what GPT-2's does.
     "124M": Size(layers=12, heads=12, width=768, context=1024, vocabulary=50304, batch=8, lr=3e-4),
 }
 MAX_GRAD_NORM = 1.0
-WARM_UP_STEPS = 3  # left out of the step time: they compile kernels and fill caches
+WARM_UP_STEPS = 3  # left out of the step time: they compile kernels, fill caches and capture the graph
+AVERAGED_STEPS = 100  # a long run also reports its mean loss over this many
 
 
 class Block(nn.Module):
@@ -90,10 +93,14 @@ class GPT(nn.Module):
         """The mean loss in predicting `targets`."""
         x = self.blocks(self.tokens(tokens) + self.positions[: tokens.shape[1]])
         logits = F.linear(self.norm(x), self.tokens.weight).flatten(0, 1)
-        if self.baseline:
-            return F.cross_entropy(logits, targets.flatten())
-        # No smoothing, and no padding: the default padding index of 0 would leave the zero byte out.
-        return SoftmaxCrossEntropyLoss.apply(logits, targets.flatten(), 0.0, -100).mean()
+        return mean_loss(logits, targets.flatten(), self.baseline)
+
+
+def mean_loss(logits: Tensor, targets: Tensor, baseline: bool) -> Tensor:
+    if baseline:
+        return F.cross_entropy(logits, targets)
+    # No smoothing, and no padding: the default padding index of 0 would leave the zero byte out.
+    return SoftmaxCrossEntropyLoss.apply(logits, targets, 0.0, -100).mean()
 
 
 def read_text(path: Path | None) -> bytes:
@@ -119,25 +126,48 @@ def parameter_groups(model: nn.Module) -> list[dict]:
 
 
 Trainer = Tuple[torch.optim.Optimizer, Callable[[Tensor], None]]  # and what turns a loss into an update
+Step = Callable[[Tensor], Tensor]  # trains on a batch of tokens, and returns the loss
 
 
-def apex_trainer(model: nn.Module, lr: float, level: str | None) -> Trainer:
-    optimizer = FusedAdam(parameter_groups(model), lr=lr, betas=(0.9, 0.95), max_grad_norm=MAX_GRAD_NORM)
-    amp.register_half_function(F, "gelu")  # O1's table would widen the model's largest activations, for no gain
-    model, optimizer = amp.initialize(model, optimizer, enabled=level is not None, opt_level=level, verbosity=0)
+def apex_trainer(model: nn.Module, lr: float, args: argparse.Namespace, device: torch.device) -> Trainer:
+    # Autocast rounds each Linear's weights anew in every step. With masters, the update writes them ready for use.
+    masters = uses_bfloat16(args, device) and not (args.lean or args.parallel or args.float32_weights)
+    optimizer = FusedAdam(
+        parameter_groups(model),
+        lr=lr,
+        betas=(0.9, 0.95),
+        capturable=args.graph,
+        master_weights=masters,
+        max_grad_norm=MAX_GRAD_NORM,
+        state_dtype=torch.bfloat16 if args.lean else None,
+    )
+    if masters:
+        narrow_linear_layers(model)  # after the masters have taken the float32 values
+    if args.amp:
+        amp.register_half_function(F, "gelu")  # O1's table would widen the model's largest activations, for no gain
+        model, optimizer = amp.initialize(model, optimizer, opt_level=args.amp, verbosity=0)
 
     def learn(loss: Tensor) -> None:
-        with amp.scale_loss(loss, optimizer) as scaled_loss:
+        with amp.scale_loss(loss, optimizer) if args.amp else contextlib.nullcontext(loss) as scaled_loss:
             scaled_loss.backward()
         optimizer.step()
 
     return optimizer, learn
 
 
-def baseline_trainer(model: nn.Module, lr: float, level: str | None) -> Trainer:
-    fastest = {"fused": True} if TORCH >= (2, 4) else {}
-    optimizer = torch.optim.AdamW(parameter_groups(model), lr=lr, betas=(0.9, 0.95), **fastest)
-    scaler = torch.amp.GradScaler(model.positions.device.type) if level else None
+def narrow_linear_layers(model: nn.Module) -> None:
+    """Hold in bfloat16 what autocast would only ever use so. A weight that an embedding shares is not among that."""
+    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    for module in model.modules():
+        if isinstance(module, nn.Linear) and module.weight not in embeddings:
+            module.bfloat16()
+
+
+def baseline_trainer(model: nn.Module, lr: float, args: argparse.Namespace, device: torch.device) -> Trainer:
+    options = {"fused": True, "capturable": args.graph} if TORCH >= (2, 4) else {}
+    rate = torch.tensor(lr, device=device) if args.graph else lr
+    optimizer = torch.optim.AdamW(parameter_groups(model), lr=rate, betas=(0.9, 0.95), **options)
+    scaler = torch.amp.GradScaler(device.type) if args.amp else None
 
     def learn(loss: Tensor) -> None:
         if scaler is None:
@@ -167,7 +197,7 @@ def zero_trainer(model: nn.Module, lr: float) -> Trainer:
     return optimizer, learn
 
 
-def shard(model: GPT, device: torch.device) -> None:
+def shard(model: nn.Module, device: torch.device) -> None:
     """FSDP2: each rank keeps only its share of the weights, and gathers one block at a time."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -177,31 +207,83 @@ def shard(model: GPT, device: torch.device) -> None:
         fully_shard(module, mesh=mesh)
 
 
-def set_up(args: argparse.Namespace, size: Size, device: torch.device) -> tuple[nn.Module, Trainer]:
-    model = GPT(size, args.baseline).to(device)
-    if args.parallel == "zero":
-        return model, zero_trainer(model, size.lr)
-    if args.parallel == "fsdp":
-        shard(model, device)  # before the optimizer, since it replaces the parameters
-    trainer = (baseline_trainer if args.baseline else apex_trainer)(model, size.lr, args.amp)
-    return DistributedDataParallel(model) if args.parallel == "ddp" else model, trainer
+def uses_bfloat16(args: argparse.Namespace, device: torch.device) -> bool:
+    return not args.amp and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def precision(args: argparse.Namespace, device: torch.device) -> ContextManager:
+def precision(args: argparse.Namespace, device: torch.device) -> Callable[[], ContextManager]:
     """Without --amp, bfloat16 on GPUs that have it. With it, the baseline is torch's own float16 recipe."""
     if args.amp and args.baseline:
-        return torch.autocast(device.type, dtype=torch.float16)
-    if not args.amp and device.type == "cuda" and torch.cuda.get_device_capability() >= (8, 0):
-        return torch.autocast("cuda", dtype=torch.bfloat16)
-    return contextlib.nullcontext()
+        return lambda: torch.autocast(device.type, dtype=torch.float16)
+    if uses_bfloat16(args, device):
+        return lambda: torch.autocast("cuda", dtype=torch.bfloat16)
+    return contextlib.nullcontext
+
+
+def set_up(
+    model: nn.Module, lr: float, args: argparse.Namespace, device: torch.device
+) -> tuple[torch.optim.Optimizer, Step]:
+    """Prepare any model that takes tokens and targets, and returns its loss."""
+    model.to(device, torch.bfloat16 if args.lean else None)
+    if args.parallel == "fsdp":
+        shard(model, device)  # before the optimizer, since it replaces the parameters
+    if args.parallel == "zero":
+        optimizer, learn = zero_trainer(model, lr)
+    else:
+        optimizer, learn = (baseline_trainer if args.baseline else apex_trainer)(model, lr, args, device)
+    if args.parallel == "ddp":
+        model = DistributedDataParallel(model)
+    casts = precision(args, device)
+
+    def step(batch: Tensor) -> Tensor:
+        with casts():
+            loss = model(batch[:, :-1], batch[:, 1:])
+        learn(loss)
+        optimizer.zero_grad(set_to_none=True)
+        return loss.detach()
+
+    return optimizer, GraphedStep(step) if args.graph else step
+
+
+class GraphedStep:
+    """Runs a step as it is until its state exists and its kernels are chosen, and from then on as one CUDA graph."""
+
+    def __init__(self, step: Step) -> None:
+        self.step, self.calls = step, 0
+        self.graph, self.stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+
+    def __call__(self, batch: Tensor) -> Tensor:
+        self.calls += 1
+        if self.calls < WARM_UP_STEPS:
+            self.stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self.stream):  # the default stream cannot be captured
+                loss = self.step(batch)
+            torch.cuda.current_stream().wait_stream(self.stream)
+            return loss
+        if self.calls == WARM_UP_STEPS:
+            self.batch = torch.empty_like(batch)
+            with torch.cuda.graph(self.graph, stream=self.stream):  # this records the step, and runs nothing
+                self.loss = self.step(self.batch)
+        self.batch.copy_(batch)
+        self.graph.replay()
+        return self.loss.clone()
+
+
+def schedule(optimizer: torch.optim.Optimizer, peak: float, step: int) -> None:
+    """Rise for 10 steps, and fall from the 100th."""
+    lr = peak * min((step + 1) / 10, 1.0, (100 / (step + 1)) ** 0.5)
+    for group in optimizer.param_groups:
+        if isinstance(group["lr"], Tensor):
+            group["lr"].fill_(lr)  # in place, where a graph reads it
+        else:
+            group["lr"] = lr
 
 
 def train(args: argparse.Namespace, text: bytes, device: torch.device) -> tuple[list[float], float]:
     """Each step's loss, and the seconds that a step takes."""
     size, on_gpu = SIZES[args.size], device.type == "cuda"
-    torch.manual_seed(0)
-    model, (optimizer, learn) = set_up(args, size, device)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1.0, (step + 1) / 10))
+    torch.manual_seed(args.seed)
+    optimizer, train_on = set_up(GPT(size, args.baseline), size.lr, args, device)
     windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(device).unfold(0, size.context + 1, 1)
     starts = torch.randint(len(windows), (args.steps, args.batch)).to(device)
     if args.parallel:  # the ranks divide the batch that one process would have
@@ -217,15 +299,10 @@ def train(args: argparse.Namespace, text: bytes, device: torch.device) -> tuple[
     for step in progress:
         if step == first_timed:
             started = now()
-        batch = windows[starts[step]].long()
-        with precision(args, device):
-            loss = model(batch[:, :-1], batch[:, 1:])
-        learn(loss)
-        optimizer.zero_grad(set_to_none=True)
-        schedule.step()
-        losses.append(loss.detach())
+        schedule(optimizer, size.lr, step)
+        losses.append(train_on(windows[starts[step]].long()))
         if step % 20 == 0:  # reading the loss waits for the GPU
-            progress.set_postfix(loss=f"{loss.item():.2f}")
+            progress.set_postfix(loss=f"{losses[-1].item():.2f}")
     seconds, history = now() - started, torch.stack(losses).float()
     if args.parallel:
         dist.all_reduce(history.div_(dist.get_world_size()))
@@ -265,22 +342,41 @@ def describe_backend(args: argparse.Namespace, device: torch.device) -> str:
     return f"backend: {'plain PyTorch' if args.baseline else apogee.backend(device)}, on {where}"
 
 
-def main() -> None:
+def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, metavar="FILE", help="in any encoding; default: Python's own manual")
     parser.add_argument("--steps", type=int, default=40, metavar="N")
     parser.add_argument("--size", choices=SIZES, default="tiny")
-    parser.add_argument("--batch", type=int, metavar="N", help="sequences in a step; default: 16, or 8 at 124M")
+    parser.add_argument("--batch", type=int, metavar="N", help="sequences in a step; default: 16, 32 or 8, by size")
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the initial weights and the batches")
+    parser.add_argument("--lean", action="store_true", help="keep weights, gradients and moments in bfloat16")
+    parser.add_argument("--float32-weights", action="store_true", help="leave the Linear layers' casts to autocast")
+    parser.add_argument("--graph", action="store_true", help="capture the whole step in one CUDA graph")
     parser.add_argument("--amp", choices=["O1", "O2"], help="train in float16 with apex.amp at this level")
     parser.add_argument("--baseline", action="store_true", help="train with plain PyTorch instead")
     parser.add_argument("--parallel", choices=["ddp", "zero", "fsdp"], help="how the ranks of torchrun share the work")
-    args = parser.parse_args()
+    args = parser.parse_args(words)
     args.batch = SIZES[args.size].batch if args.batch is None else args.batch
     for name in ("steps", "batch"):
         if getattr(args, name) < 1:
             sys.exit(f"error: --{name} must be at least 1, not {getattr(args, name)}")
-    if args.amp and args.baseline and TORCH < (2, 3):
-        sys.exit("error: --baseline with --amp needs torch 2.3 or later")
+    clashes = {
+        "--lean does not go with --amp or --float32-weights": args.lean and (args.amp or args.float32_weights),
+        "--lean does not go with --parallel zero": args.lean and args.parallel == "zero",
+        "--lean needs torch 2.2 or later": args.lean and TORCH < (2, 2),
+        "--graph does not go with --amp or --parallel": args.graph and (args.amp or args.parallel),
+        "--graph needs a GPU, and torch 2.4 or later": args.graph
+        and not (torch.cuda.is_available() and TORCH >= (2, 4)),
+        "--baseline with --amp needs torch 2.3 or later": args.amp and args.baseline and TORCH < (2, 3),
+    }
+    for message, applies in clashes.items():
+        if applies:
+            sys.exit(f"error: {message}")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
     try:
         text = read_text(args.text)
     except OSError as error:
@@ -295,6 +391,8 @@ def main() -> None:
         print(f"{describe_backend(args, device)}; {args.size} model; {len(text):,} bytes of text", flush=True)
     losses, seconds = train(args, text, device)
     if is_first_rank():
+        if args.steps > AVERAGED_STEPS:
+            print(f"mean loss of the last {AVERAGED_STEPS} steps: {sum(losses[-AVERAGED_STEPS:]) / AVERAGED_STEPS:.4f}")
         print(f"loss {losses[0]:.2f} -> {losses[-1]:.2f}, {seconds * 1e3:.1f} ms/step")
     if args.parallel:
         dist.barrier()  # gloo can deadlock if its group goes while it still frees a tensor

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from apogee.cli import bench, main
-from apogee.cli.bench import models, report
+from apogee.cli.bench import models, plot, report, train
+from support.machine import needs_torch
 
 
 @pytest.mark.parametrize("name, tensors, count", [("resnet50", 161, 25_557_032), ("gpt2-124M", 148, 124_439_808)])
@@ -30,7 +31,15 @@ def test_the_table_gives_the_ratios():
     assert last.replace("|", "").split() == ["op", "s", "peer", "100", "150", "1.50", "500", "2.50"]
 
 
-@pytest.mark.parametrize("args, message", [(["nonsense"], "no job matches"), (["--device", "tpu"], "no device 'tpu'")])
+@pytest.mark.parametrize(
+    "args, message",
+    [
+        (["nonsense"], "no job matches"),
+        (["--device", "tpu"], "no device 'tpu'"),
+        (["--plot", "speed.txt"], "ends in one of .png"),
+        (["--plot", "nowhere/speed.png"], "cannot write"),
+    ],
+)
 def test_bad_arguments(capsys, args, message):
     assert main(["bench", *args]) == 2
     assert message in capsys.readouterr().err
@@ -39,3 +48,39 @@ def test_bad_arguments(capsys, args, message):
 def test_labels_are_unique():
     labels = [job.label for suite in bench.SUITES for job in suite(torch.device("cpu"))]
     assert len(labels) == len(set(labels))
+
+
+@needs_torch(2, 4)
+def test_the_training_steps_are_timed_and_drawn(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    assert main(["bench", "train", "--device", "cpu", "--json", "--plot", str(tmp_path / "speed.svg")]) == 0
+    rows, picture = json.loads(capsys.readouterr().out)["rows"], (tmp_path / "speed.svg").read_text(encoding="utf-8")
+    assert [row["contender"] for row in rows] == ["apogee", "torch"]
+    assert all(f"{row['wall_us'] / 1e3:.1f} ms" in picture for row in rows)
+
+
+def test_plotting_without_matplotlib_fails_before_any_job(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(plot, "installed", lambda module: False)
+    assert main(["bench", "--plot", str(tmp_path / "speed.png")]) == 2
+    assert "pip install matplotlib" in capsys.readouterr().err
+
+
+@needs_torch(2, 4)
+@pytest.mark.parametrize("index", [0, 1, 2], ids=["gpt", "t5", "llama"])
+def test_the_contenders_of_a_training_job_learn_alike(monkeypatch, index):
+    if index:
+        pytest.importorskip("transformers")
+    example, device = train._example(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    monkeypatch.setitem(example.SIZES, "124M", example.SIZES["tiny"])
+    monkeypatch.setattr(train, "_T5", dict(train._T5, num_layers=1, vocab_size=99, dropout_rate=0.0))
+    monkeypatch.setattr(train, "_LLAMA", dict(train._LLAMA, num_hidden_layers=1, vocab_size=99))
+    monkeypatch.setattr(example, "uses_bfloat16", lambda args, device: True)
+    monkeypatch.setattr(example, "precision", lambda args, device: lambda: torch.autocast(device.type, torch.bfloat16))
+    model, losses = list(train._models(torch.device("cuda")))[index]._replace(vocabulary=99, length=16), {}
+    for contender in ("apogee", "apogee, float32 weights", "torch"):
+        torch.manual_seed(0)
+        step = train._setup(model, 2, contender, device)
+        losses[contender] = [float(step()) for _ in range(2)]
+    first, second = losses.pop("torch")
+    assert second < first - 0.1
+    assert list(losses.values()) == [pytest.approx([first, second], rel=2**-8)] * 2

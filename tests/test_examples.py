@@ -38,6 +38,28 @@ def test_training_under_amp_learns(level):
     assert first == pytest.approx(5.5, abs=0.1) and last < first - 1
 
 
+@needs_torch(2, 2)
+def test_lean_training_learns_as_float32_does():
+    assert train_gpt("--lean")[1:] == pytest.approx(train_gpt()[1:], abs=0.05)
+
+
+@pytest.mark.parametrize("options", [(), ("--lean",), ("--baseline",)], ids=str)
+def test_a_captured_step_follows_the_batches_and_the_rate(gpu, options):
+    """The rate still triples after the capture."""
+    assert train_gpt("--graph", *options)[1:] == pytest.approx(train_gpt(*options)[1:], abs=0.05)
+
+
+def test_a_long_run_reports_its_mean_loss():
+    lines = run_python(TRAIN_GPT, "--steps", 101, "--batch", 1, OMP_NUM_THREADS="1").stdout.splitlines()
+    assert 2 < float(re.fullmatch(r"mean loss of the last 100 steps: (.*)", lines[-2]).group(1)) < 4.5
+
+
+@pytest.mark.parametrize("options", ["--lean --amp O1", "--graph --amp O2", "--lean --parallel zero"])
+def test_options_that_clash_get_one_line(options):
+    with pytest.raises(SystemExit, match=f"error: {options.split()[0]} does not go with"):
+        runpy.run_path(str(TRAIN_GPT))["parse_arguments"](options.split())
+
+
 def torchrun(ranks):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

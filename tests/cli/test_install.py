@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -50,7 +51,7 @@ def metadata(site, name):
 def source(tmp_path_factory):
     """An unpacked sdist."""
     folder = tmp_path_factory.mktemp("build")
-    for name in ("src", "compat", "packaging"):
+    for name in ("src", "compat", "packaging", "examples"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "*.egg-info", "build"))
     for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
@@ -69,7 +70,8 @@ def test_apexs_command_line_installs_everything(source, tmp_path):
     def files(*roots):
         return {path.relative_to(root) for root in roots for kind in ("*.py", "py.typed") for path in root.rglob(kind)}
 
-    assert files(site) == files(ROOT / "src", ROOT / "compat")
+    shipped = files(ROOT / "src", ROOT / "compat") | {Path("apogee/examples/train_gpt.py")}
+    assert files(site) == shipped
     folder, fields = metadata(site, "apogee_torch")
     assert (fields["Version"], fields["Requires-Python"]) == (apogee.__version__, ">=3.7")
     assert "apogee = apogee.cli:main" in (folder / "entry_points.txt").read_text()
@@ -79,7 +81,7 @@ def test_apexs_command_line_installs_everything(source, tmp_path):
 
     install(source / "packaging" / "apex-metadata", site)
     assert metadata(site, "apex")[1]["Version"] == "0.1+apogee"
-    assert files(site) == files(ROOT / "src", ROOT / "compat")
+    assert files(site) == shipped
 
     path = os.pathsep.join([str(site), *sys.path])
     result = run_python("-m", "apogee", "--json", PYTHONPATH=path, APOGEE_BACKEND="portable")

@@ -6,6 +6,7 @@ import argparse
 import json
 import sys
 import warnings
+from pathlib import Path
 
 import torch
 
@@ -21,8 +22,10 @@ from apogee.cli.bench import (
     linalg,
     losses,
     optimizers,
+    plot,
     report,
     runner,
+    train,
     transducer,
     zero,
 )
@@ -30,6 +33,7 @@ from apogee.cli.bench import (
 SUITES = [
     suite.jobs
     for suite in (
+        train,
         optimizers,
         amp,
         layer_norm,
@@ -51,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("filters", nargs="*", metavar="WORD", help="run the jobs whose 'name/size' has any of these")
     parser.add_argument("--device", help="default: cuda if there is a GPU, else cpu")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the results too: a .png, .svg or .pdf file")
     parser.add_argument("--list", action="store_true", help="name the jobs, and run none")
     parser.set_defaults(run=_run)
 
@@ -70,10 +75,15 @@ def _run(args: argparse.Namespace) -> int:
     if args.list:
         print("\n".join(job.label for job in jobs))
         return 0
+    fault = args.plot and plot.obstacle(args.plot)
+    if fault:
+        return _fail(fault)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "GradScaler is going to stop passing itself")
         results = runner.run(jobs, device)
     print(json.dumps(results, indent=1) if args.json else report.table(results))
+    if args.plot:
+        plot.draw(results, args.plot)
     return 0
 
 

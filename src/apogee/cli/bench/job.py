@@ -14,6 +14,7 @@ class Job(NamedTuple):
     size: str
     floor_bytes: int  # the fewest bytes that the job must move; 0 if memory does not bound it
     contenders: Mapping[str, Setup]  # "apogee" comes first
+    whole_step: bool = False  # of training: its figures are wall time and all the memory that it takes
 
     @property
     def label(self) -> str:

@@ -23,7 +23,6 @@ def with_torch_peers(ours: Function, eager: Function, device: torch.device) -> d
 
 def _setup(contender: str, function: Function, make_inputs: MakeInputs, with_backward: bool) -> Call:
     if contender == "torch.compile":
-        torch._dynamo.reset()  # or it would give up after a few shapes
         function = torch.compile(function, dynamic=False)
     inputs = make_inputs()
     if not with_backward:

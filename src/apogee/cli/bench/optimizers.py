@@ -21,6 +21,7 @@ _ADAMW = dict(lr=1e-4, weight_decay=0.1)
 _SGD = dict(lr=1e-4, momentum=0.9, weight_decay=1e-4)
 # Optimizers that are compared if they are installed: contender, module, class
 _OTHER_ADAMWS = (("optimi", "optimi", "AdamW"), ("flashoptim", "flashoptim", "FlashAdamW"))
+_SCALED_UP = ("unscale+clip+adamw", "adamw-lean")  # these also show what ten times the tensors cost
 
 
 def _stepping(kind: Callable[..., Any], **options: Any) -> Build:
@@ -79,7 +80,15 @@ def _recipes(on_gpu: bool) -> Iterator[tuple[str, int, torch.dtype, dict[str, Bu
             for name, module, kind in _OTHER_ADAMWS
             if installed(module)
         }
-        yield "adamw-bf16", 22, torch.bfloat16, {**adamw, **others}  # the floor is ours, with float32 moments
+        lean = {"apogee": _stepping(optim.FusedAdam, state_dtype=torch.bfloat16, **_ADAMW)}
+        yield "adamw-lean", 14, torch.bfloat16, {**adamw, **lean, **others}
+        yield (
+            "sgd-lean",
+            10,
+            torch.bfloat16,
+            {**sgd, "apogee": _stepping(optim.FusedSGD, state_dtype=torch.bfloat16, **_SGD)},
+        )
+        yield "adamw-bf16", 22, torch.bfloat16, {"apogee": adamw["apogee"]}  # with float32 moments
         masters = _stepping(optim.FusedAdam, capturable=True, master_weights=True, **_ADAMW)
         yield "adamw-masters", 28, torch.bfloat16, {"apogee": masters}
 
@@ -94,8 +103,13 @@ def _setup(build: Build, shapes: Shapes, dtype: torch.dtype, device: torch.devic
 def jobs(device: torch.device) -> Iterator[Job]:
     on_gpu = device.type == "cuda"
     for name, bytes_each, dtype, builds in _recipes(on_gpu):
-        for size, shapes in PARAMETER_LISTS.items():
+        cases = [(size, shapes, builds) for size, shapes in PARAMETER_LISTS.items()]
+        if on_gpu and name in _SCALED_UP:
+            cases.append(("20000-small", PARAMETER_LISTS["2000-small"] * 10, {"apogee": builds["apogee"]}))
+        for size, shapes, entered in cases:
             count = sum(torch.Size(shape).numel() for shape in shapes)
             if on_gpu or count < 10**8:
-                setups = {who: functools.partial(_setup, build, shapes, dtype, device) for who, build in builds.items()}
+                setups = {
+                    who: functools.partial(_setup, build, shapes, dtype, device) for who, build in entered.items()
+                }
                 yield Job(name, size, bytes_each * count, setups)

@@ -4,7 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-_HEADINGS = ("job", "size", "contender", "floor us", "kernel us", "x floor", "wall us", "x apogee", "extra MiB")
+_HEADINGS = (
+    "job",
+    "size",
+    "contender",
+    "floor us",
+    "kernel us",
+    "x floor",
+    "wall us",
+    "x apogee",
+    "extra MiB",
+    "peak GiB",
+)
 _TEXT_COLUMNS = 3
 
 
@@ -36,6 +47,7 @@ def _cells(row: dict[str, Any], our_wall: float | None) -> tuple[str, ...]:
         row.get("error") or _number(wall, 0),
         _number(wall / our_wall if wall and our_wall else None, 2),
         _number(None if extra is None else extra / 2**20, 1),
+        _number(row["peak_bytes"] / 2**30 if "peak_bytes" in row else None, 1),
     )
 
 

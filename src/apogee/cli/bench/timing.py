@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import statistics
 import time
+from typing import Sequence
 
 import torch
 
@@ -19,16 +21,17 @@ def _repeat(call: Call, times: int, device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def wall_time(call: Call, device: torch.device) -> float:
-    """The median of several loops, host work included."""
-    calls = CALLS if device.type == "cuda" else 1
-    _repeat(call, WARM_UPS, device)
-    samples = []
-    for _ in range(LOOPS):
-        start = time.perf_counter()
-        _repeat(call, calls, device)
-        samples.append((time.perf_counter() - start) / calls * 1e6)
-    return statistics.median(samples)
+def wall_times(calls: Sequence[Call], device: torch.device) -> list[float]:
+    """For each call the median of several loops, host work included. They take turns, as the host's speed drifts."""
+    count = CALLS if device.type == "cuda" else 1
+    samples: list[list[float]] = [[] for _ in calls]
+    for loop in range(LOOPS):
+        for call, times in zip(calls, samples):
+            _repeat(call, 1 if loop else WARM_UPS, device)
+            start = time.perf_counter()
+            _repeat(call, count, device)
+            times.append((time.perf_counter() - start) / count * 1e6)
+    return list(map(statistics.median, samples))
 
 
 def kernel_time(call: Call, device: torch.device) -> float:
@@ -38,6 +41,22 @@ def kernel_time(call: Call, device: torch.device) -> float:
         _repeat(call, CALLS, device)
     on_gpu = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     return sum(event.time_range.elapsed_us() for event in on_gpu) / CALLS
+
+
+def held_memory(device: torch.device) -> int:
+    """The bytes that the allocator cannot give back, which include the pools of CUDA graphs."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved(device)
+
+
+def peak_memory(call: Call, device: torch.device) -> int:
+    """The most bytes that the allocator takes from the GPU while a warmed-up call repeats."""
+    _repeat(call, WARM_UPS, device)
+    held_memory(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    _repeat(call, 2, device)
+    return torch.cuda.max_memory_reserved(device)
 
 
 def extra_memory(call: Call, device: torch.device) -> int:
@@ -52,4 +71,4 @@ def copy_bandwidth(device: torch.device) -> float:
     """Bytes read plus written in a microsecond by a copy far larger than the caches."""
     source = torch.rand(2**28 if device.type == "cuda" else 2**26, device=device)
     target = torch.empty_like(source)
-    return 2 * source.numel() * source.element_size() / wall_time(lambda: target.copy_(source), device)
+    return 2 * source.numel() * source.element_size() / wall_times([lambda: target.copy_(source)], device)[0]
