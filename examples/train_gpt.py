@@ -168,16 +168,17 @@ def baseline_trainer(model: nn.Module, lr: float, args: argparse.Namespace, devi
     rate = torch.tensor(lr, device=device) if args.graph else lr
     optimizer = torch.optim.AdamW(parameter_groups(model), lr=rate, betas=(0.9, 0.95), **options)
     scaler = torch.amp.GradScaler(device.type) if args.amp else None
+    parameters = list(model.parameters())
 
     def learn(loss: Tensor) -> None:
         if scaler is None:
             loss.backward()
-            nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
+            nn.utils.clip_grad_norm_(parameters, MAX_GRAD_NORM)
             optimizer.step()
         else:
             scaler.scale(loss).backward()
             scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
+            nn.utils.clip_grad_norm_(parameters, MAX_GRAD_NORM)
             scaler.step(optimizer)
             scaler.update()
 
@@ -333,6 +334,14 @@ def join_ranks(args: argparse.Namespace) -> torch.device:
     return device
 
 
+def leave_ranks(device: torch.device) -> None:
+    dist.barrier()
+    if device.type == "cpu":  # a thread of gloo's that frees its last tensor while Python shuts down aborts or hangs
+        sys.stdout.flush()
+        os._exit(0)
+    dist.destroy_process_group()
+
+
 def describe_backend(args: argparse.Namespace, device: torch.device) -> str:
     import apogee  # only to report: the training itself knows nothing but apex
 
@@ -395,8 +404,7 @@ def main() -> None:
             print(f"mean loss of the last {AVERAGED_STEPS} steps: {sum(losses[-AVERAGED_STEPS:]) / AVERAGED_STEPS:.4f}")
         print(f"loss {losses[0]:.2f} -> {losses[-1]:.2f}, {seconds * 1e3:.1f} ms/step")
     if args.parallel:
-        dist.barrier()  # gloo can deadlock if its group goes while it still frees a tensor
-        dist.destroy_process_group()
+        leave_ranks(device)
 
 
 if __name__ == "__main__":
