@@ -93,7 +93,7 @@ def test_programs_that_take_several_tiles(device, monkeypatch, name):
         pytest.skip("the portable path has no programs")
     from apogee.kernels.table import Shape
 
-    monkeypatch.setattr(Shape, "grid", lambda shape, table: table.grid(shape.tile(table), 2))
+    monkeypatch.setattr(Shape, "grid", lambda shape, table: table.grid(shape.tile(table), 2, 1))
     check(CASES[name], make_lists(CASES[name], [(50001,), (3,), (16384,)], F32, device), device)
 
 

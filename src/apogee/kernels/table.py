@@ -29,12 +29,13 @@ class Shape(NamedTuple):
     block: int  # at least 8 for each thread, so that no two threads hold one element of the narrowest tile
     warps: int
     program_limit: int = 2**30
+    least_span: int = 1  # tiles for each program, which share its search and its set-up
 
     def tile(self, table: TensorTable) -> int:
         return self.block // 2 if table.compute_dtype is torch.float64 else self.block  # the same registers
 
     def grid(self, table: TensorTable) -> Grid:
-        return table.grid(self.tile(table), self.program_limit)
+        return table.grid(self.tile(table), self.program_limit, self.least_span)
 
 
 _UPDATE, _LEAN_UPDATE = Shape(block=1024, warps=4), Shape(block=2048, warps=4)

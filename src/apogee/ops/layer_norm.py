@@ -76,7 +76,7 @@ def normalize(
             return passes.run_forward(kernels, x, weight, bias, *options[1:])[0]
         if memory_efficient:
             return passes.NormFromOutput.apply(x, weight, bias, options)[0]
-        return passes.Norm.apply(x, weight, bias, options)
+        return passes.apply_norm(x, weight, bias, options)
     if is_compiling() or not is_tracing():  # torch.jit.trace would record the checks, and warn of each
         width = check(x, weight, bias, shape)
         if chosen == REGISTERED and width and (memory_efficient or not (is_compiling() and _compiler_fuses())):

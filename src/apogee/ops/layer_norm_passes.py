@@ -152,6 +152,10 @@ class Norm(torch.autograd.Function):
         return (*routed_backward(dy, *ctx.saved_tensors, *ctx.options), None)
 
 
+# Without `Function.apply`'s care for torch.func, which the eager route has ruled out. It is a tenth of a forward.
+apply_norm = super(torch.autograd.Function, Norm).apply  # type: ignore[misc]
+
+
 class NormFromOutput(torch.autograd.Function):
     """The norm that keeps its output. That says nothing of the input's scale, so second derivatives need invvar too."""
 

@@ -87,7 +87,8 @@ class Plan:
         section to its device. `options` go through untouched; a `flag` or `flags` among them ends up set on all
         ranks that share the rows, or on none.
         """
-        calls = [self._prepare(op, section, scalars) for section in self.sections]
+        ordinary = all(map(is_plain, _tensors_in(scalars)))
+        calls = [self._prepare(op, section, scalars, ordinary) for section in self.sections]
         results = []
         for function, operand, args in calls:
             if function is op:
@@ -129,10 +130,10 @@ class Plan:
         return joined.index_select(-1, index_tensor(sorted(range(self.count), key=rows.__getitem__), device))
 
     def _prepare(
-        self, op: Callable[..., Any], section: Section, scalars: Sequence[Any]
+        self, op: Callable[..., Any], section: Section, scalars: Sequence[Any], ordinary: bool
     ) -> tuple[Callable[..., Any], Any, list[Any]]:
         kernel = section.path is Path.KERNEL
-        if kernel and not all(map(is_plain, _tensors_in(scalars))):
+        if kernel and not ordinary:
             backend.fall_back("a scalar argument is not an ordinary tensor")
             kernel = False
         args = [self._localize(value, section, kernel) for value in scalars]

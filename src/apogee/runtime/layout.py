@@ -32,7 +32,18 @@ class Section:
         self.compute_dtype = tensors.compute_dtype(dtypes)
         self.rows: list[int] = []
         self.sizes: list[int] = []
-        self.schedules: dict[tuple[int, int], tuple[int, int, bytes]] = {}  # kept here for TensorTable
+        self.schedules: dict[tuple[int, ...], tuple[int, int, bytes]] = {}  # kept here for TensorTable
+        self._picked: dict[int, tuple[bytes, bytes]] = {}  # by column: the whole list's addresses, and these rows'
+
+    def pick(self, column: int, addresses: bytes) -> bytes:
+        """These rows' share of a whole list's packed addresses, which seldom change."""
+        if len(addresses) == 8 * len(self.rows):
+            return addresses
+        known = self._picked.get(column)
+        if known is None or known[0] != addresses:
+            share = pack([*map(memoryview(addresses).cast("q").__getitem__, self.rows)])
+            known = self._picked[column] = (addresses, share)
+        return known[1]
 
 
 class Layout:

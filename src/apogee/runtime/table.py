@@ -70,17 +70,16 @@ class TensorTable:
         self.device, self.dtypes, self.compute_dtype = section.device, section.dtypes, section.compute_dtype
         self.count = len(section.rows)
         self._section = section
-        if 8 * self.count < len(addresses[0]):
-            addresses = [pack([*map(memoryview(column).cast("q").__getitem__, section.rows)]) for column in addresses]
-        self._addresses = tuple(addresses)
+        self._addresses = tuple(map(section.pick, itertools.count(), addresses))
 
-    def grid(self, tile: int, program_limit: int) -> Grid:
+    def grid(self, tile: int, program_limit: int, least_span: int) -> Grid:
         """Share the rows out in tiles of `tile` elements, among at most `program_limit` programs plus one a row."""
         schedules, sizes = self._section.schedules, self._section.sizes
-        if (tile, program_limit) not in schedules:
-            span = max(1, -(-sum(sizes) // (tile * program_limit)))
+        key = (tile, program_limit, least_span)
+        if key not in schedules:
+            span = max(least_span, -(-sum(sizes) // (tile * program_limit)))
             firsts = [0, *itertools.accumulate(-(-size // (tile * span)) for size in sizes)]
-            schedules[tile, program_limit] = (firsts[-1], span, pack(firsts + sizes))
-        programs, span, head = schedules[tile, program_limit]
+            schedules[key] = (firsts[-1], span, pack(firsts + sizes))
+        programs, span, head = schedules[key]
         table, *columns = upload(self.device, head, self._addresses, self.dtypes)
         return Grid(programs, span, table, columns)
