@@ -38,7 +38,7 @@ class Shape(NamedTuple):
         return table.grid(self.tile(table), self.program_limit, self.least_span)
 
 
-_UPDATE, _LEAN_UPDATE = Shape(block=1024, warps=4), Shape(block=2048, warps=4)
+_UPDATE, _LEAN_UPDATE = Shape(block=1024, warps=4), Shape(block=512, warps=2, least_span=3)
 
 
 def update_shape(table: TensorTable) -> Shape:
