@@ -40,16 +40,17 @@ class Size(NamedTuple):
     vocabulary: int
     batch: int
     lr: float
+    warm_up: int = 10
 
 
 SIZES = {
     "tiny": Size(layers=2, heads=4, width=128, context=64, vocabulary=256, batch=16, lr=3e-3),
-    "10M": Size(layers=6, heads=6, width=384, context=256, vocabulary=256, batch=32, lr=1e-3),
+    "10M": Size(layers=6, heads=6, width=384, context=256, vocabulary=256, batch=32, lr=1e-3, warm_up=100),
     # GPT-2's shape. Bytes use the first 256 tokens; the rest are there so that a step costs what GPT-2's does.
     "124M": Size(layers=12, heads=12, width=768, context=1024, vocabulary=50304, batch=8, lr=3e-4),
 }
 MAX_GRAD_NORM = 1.0
-WARM_UP_STEPS = 3  # left out of the step time: they compile kernels, fill caches and capture the graph
+UNTIMED_STEPS = 3  # they compile kernels, fill caches and capture the graph
 AVERAGED_STEPS = 100  # a long run also reports its mean loss over this many
 
 
@@ -255,13 +256,13 @@ class GraphedStep:
 
     def __call__(self, batch: Tensor) -> Tensor:
         self.calls += 1
-        if self.calls < WARM_UP_STEPS:
+        if self.calls < UNTIMED_STEPS:
             self.stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self.stream):  # the default stream cannot be captured
                 loss = self.step(batch)
             torch.cuda.current_stream().wait_stream(self.stream)
             return loss
-        if self.calls == WARM_UP_STEPS:
+        if self.calls == UNTIMED_STEPS:
             self.batch = torch.empty_like(batch)
             with torch.cuda.graph(self.graph, stream=self.stream):  # this records the step, and runs nothing
                 self.loss = self.step(self.batch)
@@ -270,9 +271,9 @@ class GraphedStep:
         return self.loss.clone()
 
 
-def schedule(optimizer: torch.optim.Optimizer, peak: float, step: int) -> None:
-    """Rise for 10 steps, and fall from the 100th."""
-    lr = peak * min((step + 1) / 10, 1.0, (100 / (step + 1)) ** 0.5)
+def schedule(optimizer: torch.optim.Optimizer, peak: float, warm_up: int, step: int) -> None:
+    """Rise for `warm_up` steps, hold until the 100th, and then fall as one over the step's root."""
+    lr = peak * min((step + 1) / warm_up, 1.0, (max(warm_up, 100) / (step + 1)) ** 0.5)
     for group in optimizer.param_groups:
         if isinstance(group["lr"], Tensor):
             group["lr"].fill_(lr)  # in place, where a graph reads it
@@ -295,12 +296,12 @@ def train(args: argparse.Namespace, text: bytes, device: torch.device) -> tuple[
             torch.cuda.synchronize()
         return time.perf_counter()
 
-    losses, first_timed, started = [], min(WARM_UP_STEPS, args.steps - 1), 0.0
+    losses, first_timed, started = [], min(UNTIMED_STEPS, args.steps - 1), 0.0
     progress = trange(args.steps, unit="step", disable=not is_first_rank())
     for step in progress:
         if step == first_timed:
             started = now()
-        schedule(optimizer, size.lr, step)
+        schedule(optimizer, size.lr, args.warm_up, step)
         losses.append(train_on(windows[starts[step]].long()))
         if step % 20 == 0:  # reading the loss waits for the GPU
             progress.set_postfix(loss=f"{losses[-1].item():.2f}")
@@ -357,6 +358,7 @@ def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=40, metavar="N")
     parser.add_argument("--size", choices=SIZES, default="tiny")
     parser.add_argument("--batch", type=int, metavar="N", help="sequences in a step; default: 16, 32 or 8, by size")
+    parser.add_argument("--warm-up", type=int, metavar="N", help="steps of rising rate; default: 10, or 100 at 10M")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the initial weights and the batches")
     parser.add_argument("--lean", action="store_true", help="keep weights, gradients and moments in bfloat16")
     parser.add_argument("--float32-weights", action="store_true", help="leave the Linear layers' casts to autocast")
@@ -365,11 +367,13 @@ def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--baseline", action="store_true", help="train with plain PyTorch instead")
     parser.add_argument("--parallel", choices=["ddp", "zero", "fsdp"], help="how the ranks of torchrun share the work")
     args = parser.parse_args(words)
-    args.batch = SIZES[args.size].batch if args.batch is None else args.batch
-    for name in ("steps", "batch"):
+    for name in ("steps", "batch", "warm_up"):
+        if getattr(args, name) is None:
+            setattr(args, name, getattr(SIZES[args.size], name))
         if getattr(args, name) < 1:
-            sys.exit(f"error: --{name} must be at least 1, not {getattr(args, name)}")
+            sys.exit(f"error: --{name.replace('_', '-')} must be at least 1, not {getattr(args, name)}")
     clashes = {
+        "--seed must be from 0 to 2^64 - 1": not 0 <= args.seed < 2**64,
         "--lean does not go with --amp or --float32-weights": args.lean and (args.amp or args.float32_weights),
         "--lean does not go with --parallel zero": args.lean and args.parallel == "zero",
         "--lean needs torch 2.2 or later": args.lean and TORCH < (2, 2),

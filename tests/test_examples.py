@@ -3,8 +3,10 @@ import re
 import runpy
 import socket
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from apogee.runtime.versions import TORCH
 from support.machine import HAS_GPU, ROOT, needs_half_on_this_device, needs_torch, run_python
@@ -40,6 +42,15 @@ def test_training_under_amp_learns(level):
 
 @needs_torch(2, 2)
 def test_lean_training_learns_as_float32_does():
+    example = SimpleNamespace(**runpy.run_path(str(TRAIN_GPT)))
+    model = example.GPT(example.SIZES["tiny"], False)
+    optimizer, step = example.set_up(model, 1e-5, example.parse_arguments(["--lean"]), torch.device("cpu"))
+    for _ in range(20):
+        step(torch.arange(9)[None])
+    assert {each.dtype for param, state in optimizer.state.items() for each in (param, *state.values())} == {
+        torch.bfloat16
+    }
+    assert any(bool((param != 1).any()) for name, param in model.named_parameters() if name.endswith("norm.weight"))
     assert train_gpt("--lean")[1:] == pytest.approx(train_gpt()[1:], abs=0.05)
 
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+from unittest import mock
 
 import pytest
 import torch
@@ -153,3 +154,11 @@ def test_the_stash_tells_whether_an_optimizer_was_initialized():
     assert not hasattr(optimizer, "_amp_stash")
     amp.initialize(model, optimizer, opt_level="O1", verbosity=0)
     assert hasattr(optimizer, "_amp_stash") and not hasattr(other, "_amp_stash")
+
+
+def test_the_backend_follows_an_environment_that_was_replaced():
+    from apogee.runtime.backend import requested
+
+    with mock.patch("os.environ", {"APOGEE_BACKEND": "portable"}):
+        assert requested() == "portable"
+    assert requested() == "auto"

@@ -11,6 +11,7 @@ from apex import amp
 from apex.optimizers import FusedAdam, FusedSGD
 from support import formulas
 from support.compare import BF16, F16, F32, F64, FLOATS, assert_rounded, assert_same, exact, name_of, snapshot
+from support.machine import needs_torch
 from support.optimizers import LEAN_RECIPES, make_params, set_grads, train
 
 every_recipe = pytest.mark.parametrize("name", LEAN_RECIPES)
@@ -148,6 +149,22 @@ def test_a_resumed_run_equals_one_that_never_stopped_whatever_the_seeds(device, 
     assert_same(run(2, lambda *both: copy.deepcopy(both)), unbroken)
 
 
+@both_kinds
+def test_resuming_changes_no_bit_although_it_reorders_the_state(device, mixed_paths, name):
+    def run(resume):
+        params = make_params(device, BF16, [(8, 8, 3, 3), (2,)])
+        optimizer = LEAN_RECIPES[name].build(params)
+        train(optimizer, params, [0])
+        params[0].data = params[0].data.contiguous(memory_format=torch.channels_last)
+        if resume:
+            optimizer.load_state_dict(optimizer.state_dict())
+        train(optimizer, params, [1])
+        return exact(state_tensors(optimizer)[0])
+
+    # The two may take different paths, whose float32 results can differ in the last bit.
+    assert int((run(True) != run(False)).sum()) <= 1
+
+
 @pytest.mark.parametrize("name", ["lean_adam_one_pass", "lean_sgd_one_pass"])
 def test_a_skipped_step_leaves_no_trace(device, name):
     def run(scales):
@@ -190,6 +207,24 @@ def test_a_checkpoint_loads_across_state_dtypes(device, name, dtype, saved, load
     train(second, params, [2])
     assert {tensor.dtype for tensor in state_tensors(second)} == {wanted}
     assert name == "lean_sgd" or second.param_groups[0]["step"] == 3
+
+
+@both_kinds
+@needs_torch(2, 7)
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_distributed_checkpoint_loads_float32_state_into_lean_state(name, tmp_path):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+
+    model = torch.nn.ParameterList(make_params("cpu", shapes=[(5,), (3,)]))
+    wide, lean = (LEAN_RECIPES[name].build(list(model), state_dtype=dtype) for dtype in (None, BF16))
+    train(wide, model, [0])
+    model.zero_grad()
+    dcp.save(get_optimizer_state_dict(model, wide), checkpoint_id=tmp_path)
+    saved = get_optimizer_state_dict(model, lean)
+    dcp.load(saved, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=name == "lean_sgd"))
+    set_optimizer_state_dict(model, lean, saved)
+    assert_same(state_tensors(lean), [tensor.to(BF16) for tensor in state_tensors(wide)])
 
 
 @both_kinds

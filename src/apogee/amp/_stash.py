@@ -138,7 +138,7 @@ def refresh_all_masters() -> None:
 
 def _chosen_dtype(optimizer: Any) -> torch.dtype | None:
     inner = getattr(optimizer, "optim", optimizer)  # inside LARC
-    return inner.state_dtype if isinstance(inner, FusedOptimizer) else None
+    return inner._chosen_dtype if isinstance(inner, FusedOptimizer) else None
 
 
 def recast_state(state: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:

@@ -75,12 +75,12 @@ class FusedOptimizer(torch.optim.Optimizer):
     _SPARSE_ERROR: ClassVar[type[Exception] | None] = RuntimeError
 
     set_grad_none = True
-    state_dtype: torch.dtype | None = None
     grad_norm: Tensor | None = None
     """The last step's gradient norm, unscaled and before clipping, if the step measured it."""
 
     _device_keys: tuple[str, ...] = ()  # the group entries that are tensors on the device
     _uses_masters = False
+    _chosen_dtype: torch.dtype | None = None  # the caller's `state_dtype`
     _model_of: dict[int, Tensor] | None = None  # under amp the groups hold masters: their model weights, by id
     _always_measures = False
     _clipping_limit: Scalar | None = None
@@ -188,7 +188,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 f"{type(self).__name__} only supports float16, bfloat16, float32 and float64, "
                 f"but {parameter_name(index, members.positions[row])} is {weight.dtype}."
             )
-        dtype = self.state_dtype or self._state_dtype(weight)
+        dtype = self._chosen_dtype or self._state_dtype(weight)
         zeros = {key: torch.zeros_like(weight, dtype=dtype) for key in missing}
         return fresh.setdefault(members.params[row], {**state, **zeros})
 
@@ -261,7 +261,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @property
     def _is_lean(self) -> bool:
-        return self.state_dtype is torch.bfloat16
+        return self._chosen_dtype is torch.bfloat16
 
     def _dither(self, cohort: Cohort) -> Dither | None:
         return dither_for(cohort) if self._is_lean else None
@@ -338,8 +338,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _loaded_state_dtype(self, param: Tensor, saved: torch.dtype | None = None) -> torch.dtype:
         """Unless the caller chose a dtype, state is never narrowed to 16 bits, as torch would narrow it."""
-        if self.state_dtype is not None:
-            return self.state_dtype
+        if self._chosen_dtype is not None:
+            return self._chosen_dtype
         widest = compute_dtype([param.dtype])
         own = widest if self._wants_master(param) else self._state_dtype(param)
         dtype = torch.promote_types(saved or own, own)

@@ -38,7 +38,7 @@ class FusedAdam(FusedOptimizer):
     """
 
     _STATE_KEYS = ("exp_avg", "exp_avg_sq")
-    _SETTINGS = ("adam_w_mode", "capturable", "master_weights", "state_dtype")
+    _SETTINGS = ("adam_w_mode", "capturable", "master_weights", "_chosen_dtype")
 
     adam_w_mode = 1
     capturable = False
@@ -65,7 +65,7 @@ class FusedAdam(FusedOptimizer):
         state_dtype: torch.dtype | None = None,
     ) -> None:
         refuse_amsgrad("FusedAdam", amsgrad)
-        self._clipping_limit, self.state_dtype = clipping_limit(max_grad_norm), checked_state_dtype(state_dtype)
+        self._clipping_limit, self._chosen_dtype = clipping_limit(max_grad_norm), checked_state_dtype(state_dtype)
         if capturable or self._clipping_limit is not None:
             self._step_supports_amp_scaling = True
             self._device_keys = ("lr", "step") if capturable else ("step",)

@@ -37,7 +37,7 @@ class FusedSGD(FusedOptimizer):
     """
 
     _STATE_KEYS = ("momentum_buffer",)
-    _SETTINGS = ("wd_after_momentum", "materialize_master_grads", "_uses_masters", "state_dtype")
+    _SETTINGS = ("wd_after_momentum", "materialize_master_grads", "_uses_masters", "_chosen_dtype")
     _COUNTS_STEPS = False
     _SPARSE_ERROR = None
 
@@ -75,7 +75,7 @@ class FusedSGD(FusedOptimizer):
         self._clipping_limit, self._uses_masters = clipping_limit(max_grad_norm), master_weights
         if self._clipping_limit is not None:
             self._step_supports_amp_scaling = True
-        self.state_dtype = checked_state_dtype(state_dtype)
+        self._chosen_dtype = checked_state_dtype(state_dtype)
         if self._is_lean:  # the count serves the random bits alone, and a captured step must advance it
             self._device_keys = ("step",)
         self.wd_after_momentum, self.set_grad_none = wd_after_momentum, set_grad_none
@@ -96,7 +96,7 @@ class FusedSGD(FusedOptimizer):
         for param in params:
             is_new = self.state[param].get("momentum_buffer") is None
             if is_new:
-                self.state[param]["momentum_buffer"] = torch.zeros_like(param.detach(), dtype=self.state_dtype)
+                self.state[param]["momentum_buffer"] = torch.zeros_like(param.detach(), dtype=self._chosen_dtype)
         return [self.state[param]["momentum_buffer"] for param in params], is_new
 
     def _state_dtype(self, weight: Tensor) -> torch.dtype:

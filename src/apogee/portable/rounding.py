@@ -20,9 +20,10 @@ def store_dithered(columns: Sequence[Column], results: Sequence[Batch], dither: 
     """Store each result in its column. Without `dither`, or in other dtypes, rounding is to nearest."""
     if dither is not None:
         bits = _random_bits(columns[0].share(dither.labels), dither, [each.numel() for each in results[0].tensors])
+        orders = list(map(memory_order, results[0].tensors))  # the weights': a checkpoint forgets the state's own
     for column, result in zip(columns, results):
         if dither is not None:
-            result = _rounded(result, _shifted(bits, 16)) if column.dtype is torch.bfloat16 else result
+            result = _rounded(result, orders, _shifted(bits, 16)) if column.dtype is torch.bfloat16 else result
             bits.mul_(DRAW_FACTOR)
         column.store(result)
 
@@ -45,9 +46,8 @@ def _random_bits(labels: Tensor, dither: Dither, sizes: list[int]) -> Tensor:
     return _mix(torch.cat([places[:size] + key for size, key in zip(sizes, keys.unbind())]))
 
 
-def _rounded(batch: Batch, noise: Tensor) -> Batch:
+def _rounded(batch: Batch, orders: list[list[int]], noise: Tensor) -> Batch:
     """`batch` with values that bfloat16 holds exactly."""
-    orders = [memory_order(tensor) for tensor in batch.tensors]
     ordered = [tensor.permute(order) for tensor, order in zip(batch.tensors, orders)]
     values = torch.cat([tensor.reshape(-1) for tensor in ordered]).float()
     cut = noise.add_(values.view(torch.int32)).bitwise_and_(-(2**16)).view(torch.float32)

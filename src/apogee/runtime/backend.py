@@ -14,14 +14,15 @@ from apogee.runtime.versions import TORCH, major_minor
 
 _CHOICES = ("auto", "portable", "triton")
 _warned: set[str] = set()
-# Every op asks, and `os.environ.get` raises and catches two exceptions when the variable is unset.
-_ENVIRONMENT, _VARIABLE = os.environ._data, os.environ.encodekey("APOGEE_BACKEND")  # type: ignore[attr-defined]
+_STORED_NAME = b"APOGEE_BACKEND" if os.supports_bytes_environ else "APOGEE_BACKEND"
 
 
 def requested() -> str:
-    if _VARIABLE not in _ENVIRONMENT:
+    # Every op asks, and `os.environ.get` raises and catches two exceptions when the variable is unset.
+    stored = getattr(os.environ, "_data", None)
+    if stored is not None and _STORED_NAME not in stored:
         return "auto"
-    choice = os.environ["APOGEE_BACKEND"] or "auto"
+    choice = os.environ.get("APOGEE_BACKEND") or "auto"
     if choice not in _CHOICES:
         raise ValueError(f"APOGEE_BACKEND is {choice!r}; it must be one of {', '.join(_CHOICES)}.")
     return choice

@@ -70,7 +70,7 @@ def _run(args: argparse.Namespace) -> int:
     jobs = [job for suite in SUITES for job in suite(device)]
     for word in args.filters:
         if not any(word in job.label for job in jobs):
-            return _fail(f"no job matches {word!r}; --list names them")
+            return _fail(f"no job matches {word!r}; --list names those that this device and this torch can run")
     jobs = [job for job in jobs if not args.filters or any(word in job.label for word in args.filters)]
     if args.list:
         print("\n".join(job.label for job in jobs))
