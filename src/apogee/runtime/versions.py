@@ -129,7 +129,7 @@ def is_exporting() -> bool:
     """Whether torch.export is recording. Under torch.compile the public function says yes on some versions."""
     if TORCH >= (2, 13):
         return torch.compiler.is_exporting()
-    return TORCH >= (2, 7) and torch.compiler._is_exporting_flag
+    return TORCH >= (2, 7) and (torch.compiler._is_exporting_flag or (TORCH < (2, 10) and _dynamo_exports()))
 
 
 def is_transforming() -> bool:
@@ -146,6 +146,14 @@ def constant_when_compiled(function: Function) -> Function:
     """Have torch.compile call `function` once and keep the result. Unlike the public decorator, it imports nothing."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@constant_when_compiled
+def _dynamo_exports() -> bool:
+    """Older versions of strict export set no flag while Dynamo traces for them."""
+    translator = sys.modules.get("torch._dynamo.symbolic_convert")
+    tracer = getattr(getattr(translator, "tls", None), "current_tx", None)
+    return tracer is not None and tracer.export
 
 
 is_tracing: Callable[[], Any] = torch._C._get_tracing_state  # a fifth of the cost of torch.jit.is_tracing
