@@ -115,7 +115,7 @@ def test_a_function_whose_first_call_is_captured(gpu):
 @pytest.mark.parametrize(
     "options, warm_ups, message",
     [
-        ({}, 1, "freeze its bias correction"),
+        ({}, 1, "counts steps on the host.*freeze its bias correction"),
         ({"state_dtype": BF16, "bias_correction": False}, 1, "freeze its random bits"),
         ({"capturable": True}, 0, "one step before"),
     ],

@@ -13,10 +13,10 @@ from apogee.amp import _gradients, _methods
 from apogee.amp._backward import finish_delayed
 from apogee.amp._casts import disable_casts
 from apogee.amp._scaler import LossScaler
-from apogee.amp._stash import Stash, recast_state
+from apogee.amp._stash import Stash, fused_inside, recast_state
 from apogee.amp._state import maybe_print
 from apogee.optim import FusedAdam, FusedLAMB, FusedSGD
-from apogee.optim._base import FusedOptimizer, run_closure
+from apogee.optim._base import run_closure
 from apogee.optim._cohort import has_none
 from apogee.optim._masters import WriteWatch
 from apogee.runtime.versions import eager_only
@@ -234,10 +234,10 @@ def check_optimizer(optimizer: Any) -> None:
 
 def prepare_optimizer(optimizer: Any, with_masters: bool, model_was_cast: bool) -> None:
     params = list(master_params(optimizer))
-    inner = getattr(optimizer, "optim", optimizer)  # inside LARC
+    fused = fused_inside(optimizer)
     for param in params if model_was_cast and not with_masters else ():  # masters inherit the state as it is
         if param in optimizer.state:
-            dtype = inner._loaded_state_dtype(param) if isinstance(inner, FusedOptimizer) else param.dtype
+            dtype = param.dtype if fused is None else fused._loaded_state_dtype(param)
             optimizer.state[param] = recast_state(optimizer.state[param], dtype)
     optimizer._amp_stash = Stash(with_masters, params[0].device if params else torch.device("cpu"))
     for name, function in {**_METHODS, **(_MASTER_METHODS if with_masters else {})}.items():

@@ -136,9 +136,15 @@ def refresh_all_masters() -> None:
         stash.refresh_masters()
 
 
+def fused_inside(optimizer: Any) -> FusedOptimizer | None:
+    """The optimizer of ours that this is, or that it wraps as LARC does."""
+    inner = getattr(optimizer, "optim", optimizer)
+    return inner if isinstance(inner, FusedOptimizer) else None
+
+
 def _chosen_dtype(optimizer: Any) -> torch.dtype | None:
-    inner = getattr(optimizer, "optim", optimizer)  # inside LARC
-    return inner._chosen_dtype if isinstance(inner, FusedOptimizer) else None
+    fused = fused_inside(optimizer)
+    return None if fused is None else fused._chosen_dtype
 
 
 def recast_state(state: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
