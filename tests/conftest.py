@@ -1,12 +1,16 @@
 """The `device` fixture runs a test once on every backend that this machine has."""
 
 import os
+from pathlib import Path
 
 import hypothesis
 import pytest
 import torch
 
-from support.machine import HAS_GPU, HAS_KERNELS
+from support import emulator
+from support.machine import HAS_GPU, HAS_KERNELS, ROOT
+
+os.environ.setdefault("APOGEE_CACHE_DIR", str(ROOT / ".kernel_cache"))  # shared by the workers, and by later runs
 
 if HAS_KERNELS and not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
@@ -28,8 +32,8 @@ if HAS_GPU:
     TARGETS["gpu_portable"] = ("cuda", "portable")
 else:
     TARGETS["portable_unread"] = ("cpu", "portable")  # as on a GPU, flags and scalars are never read by the host
-if HAS_KERNELS:
-    TARGETS["gpu" if HAS_GPU else "interpreter"] = ("cuda" if HAS_GPU else "cpu", "triton")
+if HAS_GPU or emulator.COMPILER:
+    TARGETS["gpu" if HAS_GPU else "emulated"] = ("cuda" if HAS_GPU else "cpu", "kernels")
 
 
 def pytest_configure(config):
@@ -49,26 +53,44 @@ def device(request, fresh_start, monkeypatch):
     name, backend = TARGETS[request.param]
     monkeypatch.setenv("APOGEE_BACKEND", backend)
     if request.param == "portable_unread":
-        for module in ("apogee.portable.rows", "apogee.ops.dispatch"):
+        for module in ("apogee._runtime.tensors", "apogee._multi_tensor.tracing"):
             monkeypatch.setattr(module + ".is_on_host", lambda tensor: False)
+    if request.param == "emulated":
+        request.getfixturevalue("emulated")
+    if backend == "kernels" and not HAS_KERNELS:
+        if Path(request.module.__file__).parent.name == "layers":
+            pytest.skip("the layers' kernels need Triton")
+        monkeypatch.setattr("apogee.ops.triton_choice.serves", lambda device: False)
     return torch.device(name, 0) if name == "cuda" else torch.device(name)
 
 
 @pytest.fixture
+def emulated(fresh_start, monkeypatch):
+    """The emulator, as the GPU that serves CPU tensors."""
+    from apogee._runtime import backend
+
+    if emulator.COMPILER is None:
+        pytest.skip("needs g++ on Linux")
+    monkeypatch.setenv("APOGEE_BACKEND", "kernels")
+    monkeypatch.setitem(backend._gpus, torch.device("cpu"), emulator.shared_gpu())
+    return emulator.shared_gpu()
+
+
+@pytest.fixture
 def gpu(fresh_start, monkeypatch):
-    if not (HAS_GPU and HAS_KERNELS):
-        pytest.skip("needs a GPU that runs the kernels")
-    monkeypatch.setenv("APOGEE_BACKEND", "triton")
+    if not HAS_GPU:
+        pytest.skip("needs a GPU")
+    monkeypatch.setenv("APOGEE_BACKEND", "kernels")
     return torch.device("cuda", 0)
 
 
 @pytest.fixture
 def mixed_paths(monkeypatch):
     """Let tensors that no kernel takes go the portable way, while the others keep the target's backend."""
-    from apogee.runtime import layout
-    from apogee.runtime.cache import BoundedCache
+    from apogee._multi_tensor import layout
+    from apogee._multi_tensor.cache import BoundedCache
 
-    monkeypatch.setattr("apogee.runtime.backend.fall_back", lambda reason: None)
+    monkeypatch.setattr("apogee._runtime.backend.fall_back", lambda reason, warn=False: None)
     monkeypatch.setattr(layout, "_layouts", BoundedCache(2**16))
 
 

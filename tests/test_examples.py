@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from apogee.runtime.versions import TORCH
+from apogee._runtime.versions import TORCH
 from support.machine import HAS_GPU, ROOT, needs_half_on_this_device, needs_torch, run_python
 
 TRAIN_GPT = ROOT / "examples" / "train_gpt.py"

@@ -22,7 +22,7 @@ CAPTURABLE = ["adam_capturable", "adam_masters", "adam_one_pass", "sgd_one_pass"
 CAPTURABLE += [name for name in LEAN_RECIPES if name != "lean_adam"]
 
 
-@pytest.fixture(params=["triton", "portable"])
+@pytest.fixture(params=["kernels", "portable"])
 def any_gpu_backend(request, gpu, monkeypatch):
     monkeypatch.setenv("APOGEE_BACKEND", request.param)
     return gpu
@@ -95,7 +95,7 @@ def test_a_replayed_graph_equals_eager_steps(any_gpu_backend, name):
 
 def churn(device):
     """Push every table out of the cache, and overwrite the memory that it had."""
-    from apogee.runtime import table
+    from apogee._multi_tensor import table
 
     table._uploads.put("everything", [], cost=2**40)
     [torch.full((64,), -1, device=device) for _ in range(200)]

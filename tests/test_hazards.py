@@ -157,7 +157,7 @@ def test_the_stash_tells_whether_an_optimizer_was_initialized():
 
 
 def test_the_backend_follows_an_environment_that_was_replaced():
-    from apogee.runtime.backend import requested
+    from apogee._runtime.backend import requested
 
     with mock.patch("os.environ", {"APOGEE_BACKEND": "portable"}):
         assert requested() == "portable"

@@ -1,6 +1,6 @@
 """Apex's multi-tensor extension. It is a package so that it wins over a left-over amp_C binary beside it."""
 
-from apogee.ops.amp_c_scaling import (
+from amp_C._scaling import (
     multi_tensor_axpby,
     multi_tensor_l2norm,
     multi_tensor_l2norm_mp,
@@ -9,7 +9,7 @@ from apogee.ops.amp_c_scaling import (
     multi_tensor_unscale_l2norm,
     update_scale_hysteresis,
 )
-from apogee.ops.amp_c_updates import (
+from amp_C._updates import (
     multi_tensor_adagrad,
     multi_tensor_adam,
     multi_tensor_adam_capturable,

@@ -2,8 +2,8 @@ from __future__ import annotations
 
 import torch
 
+from apogee._runtime.versions import autocast_dtype
 from apogee.ops.autocast import cast_if_autocast_enabled as _cast_if_autocast_enabled
-from apogee.runtime.versions import autocast_dtype
 
 __all__ = ["_cast_if_autocast_enabled"]
 

@@ -1,7 +1,30 @@
-"""Apogee: fused optimizers and layers for PyTorch, with NVIDIA Apex's interface and nothing to compile."""
+"""Apogee: fused optimizers and layers for PyTorch, with NVIDIA Apex's interface and nothing to build."""
 
-from apogee import amp, distributed, linalg, nn, optim, testing
-from apogee.runtime.backend import backend
+from __future__ import annotations
 
-__version__ = "0.1.0"
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from apogee import _old_names
+
+if TYPE_CHECKING:
+    from apogee import amp, distributed, linalg, nn, optim, testing
+    from apogee._runtime.backend import backend
+
+__version__ = "0.2.0"
 __all__ = ["amp", "backend", "distributed", "linalg", "nn", "optim", "testing"]
+
+_old_names.register()
+
+
+def __getattr__(name: str) -> Any:
+    """Each part loads on first use."""
+    if name == "backend":
+        return importlib.import_module("apogee._runtime.backend").backend
+    if name in __all__:
+        return importlib.import_module(f"apogee.{name}")
+    raise AttributeError(f"module 'apogee' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -14,7 +14,7 @@ from torch import nn
 
 from apex import amp, fp16_utils
 from apex.amp._amp_state import _amp_state
-from apogee.runtime.versions import TORCH
+from apogee._runtime.versions import TORCH
 from support.amp_runs import Weights, backward, scales, start
 from support.compare import BF16, F16, F32, assert_same
 from support.machine import needs_half_on_this_device, needs_torch, needs_torchscript

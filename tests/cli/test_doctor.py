@@ -15,7 +15,7 @@ import torch
 
 from apogee.cli import main
 from apogee.cli.doctor import cases, installation, machine, self_test
-from apogee.runtime import backend, toolchain
+from apogee._runtime import backend, toolchain
 from support.machine import ROOT, run_python
 
 BINARY = importlib.machinery.EXTENSION_SUFFIXES[0]

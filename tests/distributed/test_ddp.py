@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from apex.optimizers import FusedAdam
 from apex.parallel import DistributedDataParallel as DDP
 from apex.parallel import SyncBatchNorm
-from apogee.runtime.versions import TORCH
+from apogee._runtime.versions import TORCH
 from support.compare import BF16, F16, F32, F64, assert_rounded, assert_same, exact
 from support.machine import HAS_TORCHSCRIPT, needs_torch
 from support.ranks import rank_device, run_on_ranks

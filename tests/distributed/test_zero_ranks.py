@@ -6,7 +6,7 @@ from zero_checks import checkpoints, cuda, gradients, interface, storage, traini
 from zero_checks.common import checks_in, quietly
 
 from apogee.distributed._zero.team import Team
-from apogee.runtime.versions import TORCH
+from apogee._runtime.versions import TORCH
 from support.ranks import GROUPS, NCCL, rank_device, run_on_ranks
 
 

@@ -18,8 +18,8 @@ from triton.backends.compiler import GPUTarget
 
 import apogee.kernels
 from apogee.kernels import column_sums, layer_norm_shapes
-from apogee.runtime import backend
-from apogee.runtime.launcher import Kernel
+from apogee.ops import triton_choice
+from apogee.kernels.launcher import Kernel
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.workloads import launch_everything
@@ -53,7 +53,7 @@ def compile_instead(kernel, programs, device, *args, warps, double=False):
 
 
 if __name__ == "__main__":
-    backend.uses_kernels = lambda device: True
+    triton_choice.serves = lambda device: True
     Kernel.launch = compile_instead
     column_sums.processors = lambda device: 132  # its tiles follow the GPU's size
     layer_norm_shapes.shared_memory = lambda device: SHARED_MEMORY

@@ -11,7 +11,7 @@ WIDTHS = [7, 128, 1000, 2048, 4096, 5120, 8192, 12288, 16384, 16385]
 
 @pytest.fixture
 def kernels(device):
-    if apogee.backend(device) != "triton":
+    if apogee.backend(device) != "kernels":
         pytest.skip("the portable path has one regime")
     from apogee.kernels import layer_norm
 

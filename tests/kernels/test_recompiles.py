@@ -51,7 +51,7 @@ OPS = {
 @needs_torch(2, 7)
 @pytest.mark.parametrize("name", OPS)
 def test_new_sizes_reuse_the_kernels(monkeypatch, name):
-    from apogee.runtime.launcher import Kernel
+    from apogee.kernels.launcher import Kernel
 
     def record(kernel, programs, device, *args, warps, double=False):
         variants.add((kernel, kernel.variant(args, warps, double)[0]))
@@ -61,8 +61,8 @@ def test_new_sizes_reuse_the_kernels(monkeypatch, name):
         result.backward(torch.ones_like(result))
 
     variants = set()
-    monkeypatch.setattr("apogee.runtime.backend.uses_kernels", lambda device: True)
-    monkeypatch.setenv("APOGEE_BACKEND", "triton")
+    monkeypatch.setattr("apogee.ops.triton_choice.serves", lambda device: True)
+    monkeypatch.setenv("APOGEE_BACKEND", "kernels")
     monkeypatch.setattr(Kernel, "launch", record)
     # Softmax has a variant for each power of two that bounds its rows, and for each that divides them, up to 8.
     for length in (65, 66, 68, 72) if name == "softmax" else (72,):

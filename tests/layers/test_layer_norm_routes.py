@@ -61,7 +61,7 @@ def test_compiling_whole(device):
         for got, want in zip(results(model, x.clone(), dy, compiled), results(model, x, dy, function)):
             assert_rounded(got, exact(want), operations=64)
         if rows == 3:
-            assert ("ops.apogee" in graphs[-1]) == (backend(device) == "triton")
+            assert ("ops.apogee" in graphs[-1]) == (backend(device) == "kernels")
     assert not graphs, "another batch size caused a recompile"
 
 
@@ -76,7 +76,7 @@ def test_the_compiler_gets_to_fuse_a_norm_that_keeps_its_input(monkeypatch, kind
         return lambda *inputs: [torch.ones(2, 8)]  # the kernels could not run here
 
     torch.compiler.reset()
-    monkeypatch.setattr("apogee.runtime.backend.uses_kernels", lambda device: True)
+    monkeypatch.setattr("apogee._runtime.backend.uses_kernels", lambda device: True)
     torch.compile(kind(8, memory_efficient=memory_efficient), fullgraph=True, backend=compiler)(torch.ones(2, 8))
     assert ["ops.apogee" in code for code in graphs] == [memory_efficient]
 

@@ -8,8 +8,8 @@ import torch
 
 import amp_C
 import apogee
-from apogee.runtime import backend
-from apogee.runtime.cache import BoundedCache
+from apogee._runtime import backend
+from apogee._multi_tensor.cache import BoundedCache
 from support.amp_c_cases import CASES, check, make_flag, make_lists
 from support.compare import F32, assert_same, snapshot
 
@@ -77,9 +77,9 @@ def test_the_cache_drops_the_least_recently_used():
 
 
 def test_launches_do_not_grow_with_the_number_of_tensors(device, monkeypatch):
-    if apogee.backend(device) != "triton":
+    if apogee.backend(device) != "kernels":
         pytest.skip("the portable path launches no kernel of ours")
-    from apogee.runtime.launcher import Kernel
+    from apogee._runtime.gpu import Kernel
 
     launches, launch = [], Kernel.launch
     monkeypatch.setattr(Kernel, "launch", lambda *args, **options: (launches.append(1), launch(*args, **options)))
@@ -89,11 +89,11 @@ def test_launches_do_not_grow_with_the_number_of_tensors(device, monkeypatch):
 
 @pytest.mark.parametrize("name", ["scale", "lamb", "novograd_max_inside"])
 def test_programs_that_take_several_tiles(device, monkeypatch, name):
-    if apogee.backend(device) != "triton":
+    if apogee.backend(device) != "kernels":
         pytest.skip("the portable path has no programs")
-    from apogee.kernels.table import Shape
+    from apogee._multi_tensor import launch, table
 
-    monkeypatch.setattr(Shape, "grid", lambda shape, table: table.grid(shape.tile(table), 2, 1))
+    monkeypatch.setattr(launch, "make_grid", lambda sizes, rows, tile, *_: table.make_grid(sizes, rows, tile, 2, 1))
     check(CASES[name], make_lists(CASES[name], [(50001,), (3,), (16384,)], F32, device), device)
 
 
@@ -151,10 +151,10 @@ def test_per_tensor_arguments_must_fit(device):
         amp_C.multi_tensor_lamb_stage2_cuda(333, make_flag(device), lists, short, short, 0.1, 0.1)
 
 
-def test_demanding_triton_raises_where_it_would_fall_back(monkeypatch):
-    monkeypatch.setenv("APOGEE_BACKEND", "triton")
+def test_demanding_kernels_raises_where_it_would_fall_back(monkeypatch):
+    monkeypatch.setenv("APOGEE_BACKEND", "kernels")
     x = torch.ones(6)[::2]
-    with pytest.raises(RuntimeError, match=r"APOGEE_BACKEND=triton.*tensor_lists\[0\]\[0\] has gaps"):
+    with pytest.raises(RuntimeError, match=r"APOGEE_BACKEND=kernels.*tensor_lists\[0\]\[0\] has gaps"):
         double(x, x)
     assert x.tolist() == [1, 1, 1]
 
@@ -166,7 +166,7 @@ def test_an_unknown_backend_is_refused(monkeypatch):
 
 
 def test_a_gpu_without_kernels_warns_once(monkeypatch, recwarn):
-    monkeypatch.setattr(backend, "obstacle", lambda device: "there is no compiler")
+    monkeypatch.setitem(backend._gpus, torch.device("cuda:0"), "there is no compiler")
     monkeypatch.setattr(backend, "_warned", set())
     assert [apogee.backend("cuda:0") for _ in range(3)] == ["portable"] * 3
     assert ["there is no compiler" in str(warning.message) for warning in recwarn] == [True]

@@ -119,7 +119,8 @@ def test_flat_state_and_a_clients_own_count_survive_a_checkpoint():
     optimizer.state[params[0]] = {"exp_avg": torch.zeros(4), "exp_avg_sq": torch.zeros(4), "step": 7}
     train(optimizer, params, [0])
     successor.load_state_dict(optimizer.state_dict())
-    assert_same(successor.state_dict(), optimizer.state_dict())
+    assert_same(successor.state_dict()["state"], optimizer.state_dict()["state"])
+    assert successor.state[params[0]]["step"] == 8
 
 
 def test_a_buffer_of_none_is_new():

@@ -133,7 +133,10 @@ def test_a_checkpoint_without_masters_refreshes_them():
         (lambda saved: saved["param_groups"].pop(), "different number of parameter groups"),
         (lambda saved: saved["param_groups"][0]["params"].pop(), r"\['param_groups'\]\[0\] doesn't match the size"),
         (lambda saved: saved["param_groups"][1].update(amsgrad=True), r"\[1\] has amsgrad=True"),
-        (lambda saved: saved["param_groups"][1].update(maximize=True), r"\[1\] has maximize=True"),
+        (lambda saved: saved["param_groups"][1].update(grad_averaging=True), r"\[1\] has 'grad_averaging'"),
+        (lambda saved: saved["settings"].update(adam_w_mode=False), "adam_w_mode=False"),
+        (lambda saved: saved["state"][2].update(step=-1), r"\['step'\] is -1, not a count"),
+        (lambda saved: saved["master_params"][1].insert(0, torch.zeros((), device="meta")), "on the meta device"),
         (lambda saved: saved["state"][2].pop("exp_avg"), r"\['state'\]\[2\].*has no 'exp_avg'"),
         (lambda saved: saved["state"][2].update(exp_avg=torch.zeros(5, 9)), r"\[2\]\['exp_avg'\] has shape \(5, 9\)"),
         (lambda saved: saved["master_params"][1].insert(0, torch.zeros(3)), r"\['master_params'\]\[1\]\[0\] has shape"),
@@ -152,20 +155,25 @@ def test_a_misfit_is_named_and_changes_nothing(spoil, message):
     assert_same(optimizer.state_dict(), before)
 
 
-def test_uneven_step_counts_are_reported():
-    params = make_params("cpu")
-    reference, optimizer = torch.optim.AdamW(params), FusedAdam(params)
-    train(reference, params[:1], [0])
-    train(reference, params, [1])
-    with pytest.warns(UserWarning, match="between 1 and 2 steps"):
-        optimizer.load_state_dict(reference.state_dict())
-    assert optimizer.param_groups[0]["step"] == 2
+def test_uneven_step_counts_go_on(device):
+    params = make_params("cpu", F64)
+    reference = torch.optim.AdamW(params)
+    train(reference, params[:1], range(5))
+    train(reference, params, [5])
+    resumed = [param.detach().to(device, copy=True) for param in params]
+    optimizer = FusedAdam(resumed)
+    optimizer.load_state_dict(reference.state_dict())
+    train(reference, params, [6])
+    train(optimizer, resumed, [6])
+    assert optimizer.param_groups[0]["step"] == 7
+    for param, want in zip(resumed, params):
+        assert_rounded(param, exact(want))
 
 
 @needs_torch(2, 7)
-def test_another_kind_of_decay_is_reported():
+def test_another_kind_of_decay_is_refused():
     params = make_params("cpu")
-    with pytest.warns(UserWarning, match="adam_w_mode=False"):
+    with pytest.raises(ValueError, match="adam_w_mode=False"):
         FusedAdam(params).load_state_dict(torch.optim.Adam(params, weight_decay=0.1).state_dict())
 
 

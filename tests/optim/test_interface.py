@@ -51,13 +51,14 @@ def test_a_scheduler_is_the_same_as_setting_the_rate(device, name, recwarn):
     assert not [warning for warning in recwarn if "scheduler" in str(warning.message)]
 
 
-def test_an_assigned_rate_goes_into_the_tensor_that_a_graph_may_hold(device):
+def test_an_assigned_rate_goes_to_the_address_that_a_graph_may_hold(device):
     params = make_params(device)
     optimizer = RECIPES["adam_capturable"].build(params)
-    first, second = (group["lr"] for group in optimizer.param_groups)
+    read, address = optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["lr"].data_ptr()
     optimizer.param_groups[0]["lr"] = 0.5
     train(optimizer, params, [0])
-    assert optimizer.param_groups[0]["lr"] is first and (first.item(), second.item()) == (0.5, 0.125)
+    assert [group["lr"].item() for group in optimizer.param_groups] == [0.5, 0.125]
+    assert (optimizer.param_groups[0]["lr"].data_ptr(), read.item()) == (address, 0.125)
 
 
 def test_one_count_given_to_all_groups_advances_once(device):
@@ -166,7 +167,9 @@ def test_get_momentums():
     "build, error, message",
     [
         (lambda p: FusedAdam(p, amsgrad=True), RuntimeError, "FusedAdam does not support the AMSGrad variant"),
-        (lambda p: FusedAdam(p, master_weights=True), RuntimeError, "need capturable=True"),
+        (lambda p: FusedAdam(p, betas=(1.0, 0.999)), ValueError, "each beta must be"),
+        (lambda p: FusedAdam([{"params": p, "betas": (0.9, 1.5)}]), ValueError, "each beta must be"),
+        (lambda p: FusedAdam([{"params": p, "state_dtype": torch.half}]), ValueError, "state_dtype must be"),
         (lambda p: FusedAdam(p).step(scale=2.0), RuntimeError, "FusedAdam has been updated"),
         (lambda p: FusedSGD(p), ValueError, "required optimization parameter lr"),
         (lambda p: FusedSGD(p, -1), ValueError, "Invalid learning rate: -1"),

@@ -122,7 +122,7 @@ def test_state_and_data_that_a_client_replaces_are_used(device):
     assert param.tolist() == [3.5] * 4
 
 
-def test_a_late_parameter_uses_its_groups_count(device):
+def test_a_count_given_before_the_first_step_is_the_start(device):
     param = torch.ones(1, device=device)
     optimizer = FusedAdam([param], lr=0.1)
     optimizer.param_groups[0]["step"] = 1000

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from apogee.runtime.versions import TORCH
+from apogee._runtime.versions import TORCH
 
 ROOT = Path(__file__).resolve().parents[2]
 HAS_GPU = torch.cuda.is_available()

@@ -78,11 +78,10 @@ class Model:
     """What a recipe's optimizer should do, in float64. It goes on from 16-bit values as they were rounded."""
 
     def __init__(self, recipe, params):
-        self.recipe, self.step_count = recipe, 0
+        self.recipe, self.counts = recipe, [0] * len(params)
         self.weights, self.states = [exact(param) for param in params], [None] * len(params)
 
     def step(self, params):
-        self.step_count += 1
         options = self.recipe.options
         present = [index for index, param in enumerate(params) if param.grad is not None]
         grads = [exact(params[index].grad) for index in present]
@@ -97,12 +96,13 @@ class Model:
             has_master = self.recipe.keeps_masters or dtype is options.get("reduced_precision_dtype")
             rounds = params[index].element_size() == 2 and not has_master
             start = exact(params[index]) if rounds else self.weights[index]
-            weight, *state = self._update(grad, start, self.states[index], decay)
+            self.counts[index] += 1
+            weight, *state = self._update(grad, start, self.states[index], decay, self.counts[index])
             if rounds and self.recipe.kind in ("FusedSGD", "FusedNovoGrad"):
                 state[0] = state[0].to(dtype).to(F64)
             self.weights[index], self.states[index] = weight, state
 
-    def _update(self, g, p, state, decay):
+    def _update(self, g, p, state, decay, step):
         kind, get, zero = self.recipe.kind, self.recipe.options.get, torch.zeros_like(p)
         if kind == "FusedSGD":
             switches = (state is None, get("nesterov"), get("wd_after_momentum"))
@@ -110,7 +110,7 @@ class Model:
         if kind == "FusedAdagrad":
             return formulas.adagrad(g, p, *(state or [zero]), 0.125, 1e-10, decay, get("adagrad_w_mode"))
         common = dict(
-            betas=(0.9, 0.999), step=self.step_count, decay=decay, bias_correction=get("bias_correction", True)
+            betas=(0.9, 0.999), step=step, decay=decay, bias_correction=get("bias_correction", True)
         )
         if kind == "FusedNovoGrad":
             state = state or [zero, torch.zeros((), dtype=F64) if get("init_zero") else g.norm()]

@@ -30,7 +30,7 @@ def rank_device():
 def _join_and_run(rank, world_size, transport, on_gpu, folder, function, args):
     global _on_gpu
     _on_gpu = on_gpu
-    os.environ["APOGEE_BACKEND"] = "triton" if on_gpu else "portable"
+    os.environ["APOGEE_BACKEND"] = "kernels" if on_gpu else "portable"
     torch.set_num_threads(1)
     torch.manual_seed(0)
     patience = datetime.timedelta(seconds=120)  # a hang becomes a failure

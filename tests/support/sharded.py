@@ -14,7 +14,7 @@ import amp_C
 from apex.contrib.clip_grad import clip_grad_norm_
 from apex.optimizers import FusedAdam, FusedLAMB, FusedSGD
 from apex.parallel.LARC import LARC
-from apogee.runtime import spread
+from apogee._multi_tensor import spread
 from support import formulas
 from support.compare import BF16, F32, F64, assert_rounded, assert_same, exact, snapshot
 from support.optimizers import RECIPES, Model, make_params, set_grads
@@ -30,7 +30,7 @@ def shards(tensors):
 
 
 def only_fast_paths():
-    return mock.patch("apogee.runtime.backend.fall_back", side_effect=AssertionError("a shard went the slow way"))
+    return mock.patch("apogee._runtime.backend.fall_back", side_effect=AssertionError("a shard went the slow way"))
 
 
 def make_grid(*names):

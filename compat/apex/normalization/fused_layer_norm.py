@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from apogee._runtime.versions import HAS_CUSTOM_OPS
 from apogee.nn.layer_norm import FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm, MixedFusedRMSNorm
 from apogee.nn.layer_norm_functions import (
     FusedLayerNormAffineFunction,
@@ -16,7 +17,6 @@ from apogee.nn.layer_norm_functions import (
     mixed_dtype_fused_layer_norm_affine,
     mixed_dtype_fused_rms_norm_affine,
 )
-from apogee.runtime.versions import HAS_CUSTOM_OPS
 
 if HAS_CUSTOM_OPS:
     from apex.normalization._operators import (

@@ -8,9 +8,9 @@ from typing import Any, Iterator, Sequence
 
 from torch import Tensor
 
+from apogee._runtime import unreduced
 from apogee.amp import _gradients
 from apogee.amp._state import _amp_state
-from apogee.runtime import unreduced
 
 
 @contextlib.contextmanager

@@ -8,19 +8,17 @@ from typing import Any, Iterable, Sequence
 import torch
 from torch import Tensor
 
+from apogee._multi_tensor import jobs
+from apogee._multi_tensor.plan import Plan
+from apogee._runtime.versions import is_zero_tensor
 from apogee.amp._scaler import LossScaler
 from apogee.amp._stash import Stash
-from apogee.ops.plan import Plan
 from apogee.optim import FusedSGD
-from apogee.portable import scale
-from apogee.runtime.versions import is_zero_tensor
 
 
 def steps_on_scaled_gradients(optimizer: Any) -> bool:
     """FusedSGD can read the model's gradients and unscale them itself, so that the masters need none."""
-    return (
-        isinstance(optimizer, FusedSGD) and optimizer._model_of is not None and not optimizer.materialize_master_grads
-    )
+    return isinstance(optimizer, FusedSGD) and optimizer._reads_model_gradients
 
 
 def _accumulating_params(optimizer: Any) -> list[Tensor]:
@@ -60,7 +58,7 @@ def clear(params: Iterable[Tensor], set_to_none: bool) -> None:
             param.grad = None
         elif grad.is_sparse or grad.requires_grad or is_zero_tensor(grad):
             param.grad = torch.zeros_like(grad)
-        else:
+        elif grad.numel():  # an empty tensor spoils the call on older torches
             alike[grad.device, grad.dtype].append(grad)
     for grads in alike.values():
         torch._foreach_zero_(grads)
@@ -68,7 +66,7 @@ def clear(params: Iterable[Tensor], set_to_none: bool) -> None:
 
 def multiply(grads: Sequence[Tensor | None], factor: float) -> None:
     if factor != 1:
-        Plan([[grad for grad in grads if grad is not None]], written=[0], sparse=[0]).run(scale.scale, factor)
+        Plan([[grad for grad in grads if grad is not None]], written=[0], sparse=[0]).run(jobs.scale, factor)
 
 
 def unscale(optimizer: Any, scaler: LossScaler, new_scale: float, done: set[int]) -> None:

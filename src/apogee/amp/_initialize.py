@@ -8,6 +8,7 @@ from typing import Any, Sequence
 import torch
 from torch import nn
 
+from apogee._runtime.shards import is_dtensor
 from apogee.amp import _casts, _options
 from apogee.amp._fp16 import FP16_Optimizer
 from apogee.amp._handle import activate
@@ -15,7 +16,6 @@ from apogee.amp._model import prepare_model
 from apogee.amp._optimizer import check_optimizer, prepare_optimizer
 from apogee.amp._scaler import LossScaler
 from apogee.amp._state import _amp_state, maybe_print, warn_or_err
-from apogee.runtime.shards import is_dtensor
 
 
 def initialize(

@@ -6,7 +6,7 @@ import functools
 import weakref
 from typing import Any, Callable
 
-from apogee.runtime.versions import TORCH
+from apogee._runtime.versions import TORCH
 
 _REPLACED = "_amp_replaced"  # on the owner: {name: the instance attribute that was there before, or None}
 

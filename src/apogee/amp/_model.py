@@ -8,11 +8,11 @@ from typing import Any, Callable, MutableMapping
 import torch
 from torch import Tensor, nn
 
+from apogee._runtime.tensors import HALVES
 from apogee.amp import _methods
 from apogee.amp._convert import convert_network
 from apogee.amp._stash import refresh_all_masters
 from apogee.ops.autocast import map_leaves
-from apogee.runtime.tensors import HALVES
 
 
 def to_type(dtype: torch.dtype, t: Any) -> Any:

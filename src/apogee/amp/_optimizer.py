@@ -9,26 +9,23 @@ from typing import Any, Callable, Iterator
 import torch
 from torch import Tensor
 
+from apogee._runtime.versions import eager_only
 from apogee.amp import _gradients, _methods
 from apogee.amp._backward import finish_delayed
 from apogee.amp._casts import disable_casts
 from apogee.amp._scaler import LossScaler
-from apogee.amp._stash import Stash, fused_inside, recast_state
+from apogee.amp._stash import Stash, fused_inside, note_skipped_step, recast_state
 from apogee.amp._state import maybe_print
-from apogee.optim import FusedAdam, FusedLAMB, FusedSGD
-from apogee.optim._base import run_closure
-from apogee.optim._cohort import has_none
-from apogee.optim._masters import WriteWatch
-from apogee.runtime.versions import eager_only
-
-_WRITE_THE_MODEL = (FusedAdam, FusedSGD, FusedLAMB)  # their kernels store the 16-bit weights as well
+from apogee.optim import FusedSGD
+from apogee.optim._groups import run_closure
 
 
 def master_params(optimizer: Any) -> Iterator[Tensor]:
     """The parameters that `optimizer` updates: under O2 the float32 masters. Clip these."""
     stash = getattr(optimizer, "_amp_stash", None)
     if isinstance(stash, Stash):
-        stash.refresh_masters()
+        if stash.masters and stash.masters[-1].grad is None:  # else a step is near, which does this in passing
+            stash.stand_ins.absorb()
         if stash.delay_is_implied and stash.params_have_scaled_gradients and not stash.in_block:
             finish_delayed(optimizer)  # the caller asked for no delay, so expects unscaled gradients
             stash.unscaled_before_reduction = True
@@ -37,10 +34,7 @@ def master_params(optimizer: Any) -> Iterator[Tensor]:
 
 
 def _adopt(optimizer: Any) -> None:
-    stash = optimizer._amp_stash
-    stash.adopt(optimizer)
-    if stash.with_masters and isinstance(optimizer, _WRITE_THE_MODEL) and not optimizer._uses_masters:
-        optimizer._model_of = stash.model_of
+    optimizer._amp_stash.adopt(optimizer)
 
 
 def _set_up(optimizer: Any) -> None:
@@ -68,7 +62,7 @@ def _post_backward(optimizer: Any, scaler: LossScaler) -> None:
 
 
 def _copy_masters_to_model(optimizer: Any) -> None:
-    optimizer._amp_stash.copy_masters_to_model()
+    optimizer._amp_stash.stand_ins.overwrite_weights()
 
 
 @eager_only
@@ -84,8 +78,7 @@ def _run_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         return loss
     if stash.with_masters:
         _set_up(optimizer)
-        stash.refresh_masters()
-    with contextlib.ExitStack() as casts_off:
+    with stash.stand_ins.stepping(optimizer), contextlib.ExitStack() as casts_off:
         casts_off.enter_context(disable_casts())
         if positional:
             args = (_guarded(optimizer, closure, casts_off), *args[1:])
@@ -96,12 +89,6 @@ def _run_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         except _SkipStep as skipped:
             _skip(optimizer)
             return skipped.args[0]
-        if stash.with_masters:
-            fused = type(optimizer) in _WRITE_THE_MODEL and optimizer._model_of is not None
-            reached_all = _gradients.steps_on_scaled_gradients(optimizer) or not has_none(
-                [m.grad for m in stash.masters]
-            )
-            stash.trust_masters() if fused and reached_all else stash.copy_masters_to_model()
     _drop_master_grads(stash)
     return result
 
@@ -121,18 +108,21 @@ class _SkipStep(Exception):
     """Leaves an inner step that has moved nothing yet. It carries the closure's loss."""
 
 
+def _stamps(params: list[Tensor]) -> list[tuple[int, int]]:
+    return [(param.data_ptr(), param._version) for param in params]
+
+
 def _guarded(optimizer: Any, closure: Any, casts_off: contextlib.ExitStack) -> Callable[..., Any]:
     """The closure for the inner step: it runs with casts, on the optimizer's present weights, and never overflows."""
-    stash, watch, first = optimizer._amp_stash, WriteWatch(), True
-    params = [group["params"] for group in optimizer.param_groups]
-    watch.changed(params)
-    watch.accept(params)
+    stash, first = optimizer._amp_stash, True
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    stamps = _stamps(params)
 
     def evaluate(*args: Any, **kwargs: Any) -> Any:
         nonlocal first
-        midway, first = not first or watch.changed(params), False  # SAM moves the weights before its first call
-        if midway and stash.with_masters:
-            stash.copy_masters_to_model()
+        midway, first = not first or _stamps(params) != stamps, False  # SAM moves the weights before its first call
+        if stash.with_masters:
+            stash.stand_ins.reconcile()
         casts_off.close()
         run = functools.partial(closure, *args, **kwargs)
         loss = run_closure(run)
@@ -146,7 +136,7 @@ def _guarded(optimizer: Any, closure: Any, casts_off: contextlib.ExitStack) -> C
                 raise RuntimeError("The closure's gradients are inf or NaN at every loss scale.")
             optimizer.zero_grad()
             loss = run_closure(run)
-        stash.refresh_masters()
+        stash.stand_ins.absorb()
         casts_off.enter_context(disable_casts())
         return loss
 
@@ -160,6 +150,7 @@ def _skip(optimizer: Any) -> None:
         maybe_print(
             f"Gradient overflow.  Skipping step, loss scaler {loss_id} reducing loss scale to {scaler.loss_scale()}"
         )
+    note_skipped_step(optimizer)
     stash.already_patched, stash.overflowed = False, None
     _drop_master_grads(stash)
     if isinstance(optimizer, FusedSGD):
@@ -235,9 +226,9 @@ def check_optimizer(optimizer: Any) -> None:
 def prepare_optimizer(optimizer: Any, with_masters: bool, model_was_cast: bool) -> None:
     params = list(master_params(optimizer))
     fused = fused_inside(optimizer)
-    for param in params if model_was_cast and not with_masters else ():  # masters inherit the state as it is
-        if param in optimizer.state:
-            dtype = param.dtype if fused is None else fused._loaded_state_dtype(param)
+    for group in optimizer.param_groups if model_was_cast and not with_masters else ():  # masters inherit it as it is
+        for param in filter(optimizer.state.__contains__, group["params"]):
+            dtype = param.dtype if fused is None else fused._state_dtype(param, group)
             optimizer.state[param] = recast_state(optimizer.state[param], dtype)
     optimizer._amp_stash = Stash(with_masters, params[0].device if params else torch.device("cpu"))
     for name, function in {**_METHODS, **(_MASTER_METHODS if with_masters else {})}.items():

@@ -8,8 +8,9 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from apogee.ops.plan import Plan
-from apogee.portable import scale as scaling
+from apogee._multi_tensor import jobs
+from apogee._multi_tensor.plan import Plan
+from apogee._multi_tensor.tracing import Cell
 
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 _HOPELESS_SCALE = 2.0**-24  # float16's smallest number: a scale below this cannot be what overflows
@@ -61,8 +62,8 @@ class LossScaler:
         if in_place and factor == 1 and not self.dynamic:
             return
         for plan, flag in self._plans([model_grads] if in_place else [model_grads, master_grads]):
-            plan.run(scaling.scale, factor, flag=flag)
-            self._collect(flag)
+            plan.run(jobs.scale, factor, Cell(flag))
+            self._collect(plan, flag)
 
     def unscale_with_stashed(
         self,
@@ -76,8 +77,8 @@ class LossScaler:
             return
         model_scale, stashed_scale, out_scale = scale_override or (self._loss_scale, 1.0, 1.0)
         for plan, flag in self._plans([model_grads, stashed_master_grads, master_grads]):
-            plan.run(scaling.axpby, out_scale / model_scale, out_scale / stashed_scale, flags=(flag, None))
-            self._collect(flag)
+            plan.run(jobs.axpby, out_scale / model_scale, out_scale / stashed_scale, Cell(flag))
+            self._collect(plan, flag)
 
     def update_scale(self) -> bool:
         """Adjust the scale to what the unscaling found, and say whether to skip the step. Waits for the GPU once."""
@@ -119,9 +120,9 @@ class LossScaler:
             return []
         if len(set(map(len, lists))) > 1:
             raise RuntimeError(f"Size mismatch among tensor lists: they have {[len(each) for each in lists]} tensors.")
-        options: dict[str, Any] = dict(written=[len(lists) - 1], sparse=range(len(lists)), allow_complex=True)
+        options: dict[str, Any] = dict(written=[len(lists) - 1], sparse=range(len(lists)), complexes=True)
         whole = Plan(lists, **options)
-        devices = list(dict.fromkeys(section.device for section in whole.sections))
+        devices = whole.layout.devices
         if self._overflow_buf.device.type == "cpu" and devices[0].type != "cpu":
             self._overflow_buf = self._overflow_buf.to(devices[0], non_blocking=True)
         if devices == [self._overflow_buf.device]:
@@ -130,6 +131,7 @@ class LossScaler:
         flags = [torch.zeros(1, dtype=torch.int32, device=device) for device in devices]
         return [(Plan(share, **options), flag) for share, flag in zip(shares, flags)]
 
-    def _collect(self, flag: Tensor) -> None:
+    def _collect(self, plan: Plan, flag: Tensor) -> None:
+        plan.share_flag(flag)
         if flag is not self._overflow_buf:
             self._overflow_buf.logical_or_(flag.to(self._overflow_buf.device, non_blocking=self._overflow_buf.is_cuda))

@@ -8,13 +8,12 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from apogee.ops import amp_c_scaling
-from apogee.ops.plan import Plan
+from apogee._runtime.tensors import HALVES
+from apogee.amp._stand_ins import StandIns
+from apogee.optim._apex import ExtensionFunction
 from apogee.optim._base import FusedOptimizer
-from apogee.optim._masters import WriteWatch
-from apogee.portable import scale
-from apogee.runtime.tensors import HALVES
-from apogee.runtime.versions import mark_written
+from apogee.optim._groups import COUNT_KEY, MASTER_KEY
+from apogee.optim.novograd import NORM_KEY
 
 
 class AmpOptimizerState:
@@ -24,8 +23,8 @@ class AmpOptimizerState:
 class Stash(AmpOptimizerState):
     """`optimizer._amp_stash`. The lists with Apex's names appear at set-up; "fp16" there means either 16-bit dtype."""
 
-    multi_tensor_scale = staticmethod(amp_c_scaling.multi_tensor_scale)
-    multi_tensor_l2norm = staticmethod(amp_c_scaling.multi_tensor_l2norm)
+    multi_tensor_scale = ExtensionFunction("multi_tensor_scale")
+    multi_tensor_l2norm = ExtensionFunction("multi_tensor_l2norm")
 
     def __init__(self, with_masters: bool, device: torch.device) -> None:
         self.lazy_init_called = False
@@ -34,9 +33,7 @@ class Stash(AmpOptimizerState):
         self.dummy_overflow_buf = torch.zeros(1, dtype=torch.int32, device=device)
 
         self.with_masters = with_masters
-        self.model_params: list[Tensor] = []  # those that have masters
-        self.masters: list[Tensor] = []
-        self.model_of: dict[int, Tensor] = {}  # by the id of a master
+        self.stand_ins = StandIns()
         self.direct_params: list[Tensor] = []  # those that the optimizer updates themselves
         self.set_aside: dict[int, Tensor] = {}  # earlier gradients during a backward, by the id of their parameter
         self.in_block = False
@@ -47,9 +44,17 @@ class Stash(AmpOptimizerState):
         self.overflowed: Any = None  # the loss id and the scaler that caused the coming skip
         self._members: list[list[int]] | None = None
         self._frozen: list[Tensor] = []
-        self._watch = WriteWatch()
         if with_masters:
             _with_masters.add(self)
+
+    @property
+    def masters(self) -> list[Tensor]:
+        return self.stand_ins.masters
+
+    @property
+    def model_params(self) -> list[Tensor]:
+        """Those that have masters."""
+        return self.stand_ins.weights
 
     def adopt(self, optimizer: Any) -> None:
         """Follow the optimizer's groups, giving masters to the 16-bit parameters that are new or no longer frozen."""
@@ -58,37 +63,32 @@ class Stash(AmpOptimizerState):
             p.requires_grad for p in self._frozen
         ):
             return
-        self.refresh_masters()
-        for params in groups if self.with_masters else ():
-            for position, param in enumerate(params):
-                if param.dtype in HALVES and param.requires_grad:
-                    params[position] = self._new_master(optimizer, param)
-        everything = [param for params in groups for param in params]
-        self.masters = [param for param in everything if id(param) in self.model_of]
-        self.model_params = [self.model_of[id(master)] for master in self.masters]
-        self.model_of = dict(zip(map(id, self.masters), self.model_params))
-        self.direct_params = [param for param in everything if id(param) not in self.model_of]
+        if self.with_masters:
+            self._give_masters(optimizer, groups)
+        everything = {id(param): param for params in groups for param in params}
+        self.direct_params = [param for key, param in everything.items() if key not in self.stand_ins.weight_of]
         self._frozen = [param for param in self.direct_params if self.with_masters and param.dtype in HALVES]
         self._members = [list(map(id, params)) for params in groups]
-        self._watch.changed([self.model_params])
-        self.trust_masters()
         self._publish(groups)
 
-    def _new_master(self, optimizer: Any, param: Tensor) -> Tensor:
-        master = param.detach().float().requires_grad_()
-        self.model_of[id(master)] = param
-        if param in optimizer.state:
-            optimizer.state[master] = recast_state(
-                optimizer.state.pop(param), _chosen_dtype(optimizer) or torch.float32
-            )
-        return master
+    def _give_masters(self, optimizer: Any, groups: Sequence[list[Tensor]]) -> None:
+        new = {id(p): p for params in groups for p in params if p.dtype in HALVES and p.requires_grad}
+        master_of = dict(zip(new, self.stand_ins.add(list(new.values()))))
+        for params in groups:
+            params[:] = [master_of.get(id(param), param) for param in params]
+        for key, param in new.items():
+            if param in optimizer.state:
+                state = optimizer.state.pop(param)
+                state.pop(MASTER_KEY, None)
+                optimizer.state[master_of[key]] = recast_state(state, _chosen_dtype(optimizer) or torch.float32)
+        self.stand_ins.serve(optimizer)
 
     def _publish(self, groups: Sequence[Sequence[Tensor]]) -> None:
         if not self.with_masters:
             self.all_fp16_params = [param for param in self.direct_params if param.dtype in HALVES]
             self.all_fp32_params = [param for param in self.direct_params if param.dtype not in HALVES]
             return
-        model_of = self.model_of
+        model_of = self.stand_ins.weight_of
         self.fp32_from_fp16_groups = [[p for p in params if id(p) in model_of] for params in groups]
         self.fp16_groups = [[model_of[id(master)] for master in masters] for masters in self.fp32_from_fp16_groups]
         self.fp32_from_fp32_groups = [[p for p in ps if id(p) not in model_of and p.requires_grad] for ps in groups]
@@ -112,28 +112,13 @@ class Stash(AmpOptimizerState):
                     if isinstance(held, Tensor) and held.dtype in HALVES:
                         optimizer.state[param][key] = value.to(held.device, torch.float32, copy=True)
 
-    def refresh_masters(self) -> None:
-        """Take over what others wrote to the model, such as a loaded checkpoint."""
-        if self.masters and self._watch.changed([self.model_params]):
-            Plan([self.model_params, self.masters], written=[1]).run(scale.refresh_masters)
-            self.trust_masters()
-
-    def copy_masters_to_model(self) -> None:
-        Plan([self.masters, self.model_params], written=[1]).run(scale.scale, 1.0)
-        mark_written(self.model_params)
-        self._watch.changed([self.model_params])
-        self.trust_masters()
-
-    def trust_masters(self) -> None:
-        self._watch.accept([self.model_params])
-
 
 _with_masters: weakref.WeakSet[Stash] = weakref.WeakSet()
 
 
 def refresh_all_masters() -> None:
     for stash in list(_with_masters):
-        stash.refresh_masters()
+        stash.stand_ins.absorb()
 
 
 def fused_inside(optimizer: Any) -> FusedOptimizer | None:
@@ -142,14 +127,21 @@ def fused_inside(optimizer: Any) -> FusedOptimizer | None:
     return inner if isinstance(inner, FusedOptimizer) else None
 
 
+def note_skipped_step(optimizer: Any) -> None:
+    fused = fused_inside(optimizer)
+    if fused is not None:
+        fused.skipped_steps.add_(1)
+
+
 def _chosen_dtype(optimizer: Any) -> torch.dtype | None:
     fused = fused_inside(optimizer)
-    return None if fused is None else fused._chosen_dtype
+    return None if fused is None else fused.state_dtype
 
 
 def recast_state(state: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    """One parameter's optimizer state, with its floating tensors in `dtype`. Step counts keep theirs."""
+    """One parameter's optimizer state, with its floating tensors in `dtype`. Counts, masters and norms keep theirs."""
+    kept = (COUNT_KEY, MASTER_KEY, NORM_KEY)
     return {
-        key: value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() and key != "step" else value
+        key: value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() and key not in kept else value
         for key, value in state.items()
     }

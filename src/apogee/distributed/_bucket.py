@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from apogee._runtime.tensors import compute_dtype
+from apogee._runtime.versions import TORCH, is_zero_tensor
 from apogee.distributed._groups import sum_over_ranks, wire_dtype
 from apogee.distributed.flat import split_by_device, split_half_float_double, unflatten
-from apogee.runtime.tensors import compute_dtype
-from apogee.runtime.versions import TORCH, is_zero_tensor
 
 _LARGE = 2**14  # elements
 
@@ -96,6 +96,7 @@ class Bucket:
 
 def _copy(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     """Copy the second of each pair into the first: on a GPU in one launch, if all pairs have equal strides."""
+    pairs = [pair for pair in pairs if pair[0].numel()]  # an empty tensor spoils the call on older torches
     if pairs and TORCH >= (2, 1):
         targets, sources = zip(*pairs)
         torch._foreach_copy_(targets, sources)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from apogee.runtime.versions import TORCH
+from apogee._runtime.versions import TORCH
 
 
 def require_group(user: str) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apogee._runtime.streams import stream_handle
 from apogee.distributed._bucket import Recipe, buckets_for_existing_gradients
 from apogee.distributed._schedule import Schedule
-from apogee.runtime.versions import stream_handle
 
 
 class Round:

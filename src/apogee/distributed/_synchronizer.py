@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from apogee._runtime.unreduced import Unreduced
+from apogee._runtime.versions import eager_only
 from apogee.distributed import _schedule
 from apogee.distributed._bucket import Recipe
 from apogee.distributed._groups import Lease, require_group, require_same_on_all_ranks
@@ -19,8 +21,6 @@ from apogee.distributed._round import Round
 from apogee.distributed._schedule import Schedule
 from apogee.distributed._watch import Watch, at_end_of_backward, fingerprint
 from apogee.distributed._zero.hooks import takes_gradients_of
-from apogee.runtime.unreduced import Unreduced
-from apogee.runtime.versions import eager_only
 
 # A module is reduced by the wrapper that was built or called last. An older one may linger until a rank collects it.
 _watches: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Watch]] = weakref.WeakKeyDictionary()

@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from apogee.runtime.versions import TORCH
+from apogee._runtime.versions import TORCH
 
 _TENSORS_TAKE_HOOKS = TORCH >= (2, 1)
 

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
+from apogee._runtime.shards import has_dtensor
 from apogee.distributed._groups import require_group, require_same_on_all_ranks, wire_dtype
-from apogee.runtime.shards import has_dtensor
 
 _APEX_ORDER = {torch.float16: 0, torch.float32: 1, torch.float64: 2}
 _BROADCAST_ELEMENTS = 2**24  # bounds the memory that a broadcast of a whole model borrows

@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from apogee.kernels.launcher import Kernel
 from apogee.kernels.sizing import power_of_two, processors
-from apogee.runtime.launcher import Kernel
 
 _TILE = 4096
 

@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from apogee._runtime.tensors import compute_dtype
+from apogee.kernels.launcher import Kernel, triton_dtype
 from apogee.kernels.scalars import scalar
-from apogee.runtime.launcher import Kernel, triton_dtype
-from apogee.runtime.tensors import compute_dtype
 
 _ALIGNMENT = tl.constexpr(64)  # elements; whole cache lines, so that neighbouring tiles share none
 _LOADS = tl.constexpr(4)  # of 128 bits, that each thread has in flight

@@ -6,10 +6,10 @@ from typing import Tuple
 import torch
 import triton.language as tl
 
+from apogee._runtime.tensors import compute_dtype
 from apogee.kernels.column_sums import column_sums
+from apogee.kernels.launcher import Kernel, triton_dtype
 from apogee.kernels.sizing import power_of_two, processors
-from apogee.runtime.launcher import Kernel, triton_dtype
-from apogee.runtime.tensors import compute_dtype
 
 _TILE, _MOST_COLUMNS = 1024, 256
 _PROGRAMS_PER_PROCESSOR = 8  # all resident at once, even with the registers that GELU takes

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from apogee._runtime.tensors import compute_dtype
 from apogee.kernels.cross_entropy import exp
+from apogee.kernels.launcher import Kernel, triton_dtype
 from apogee.kernels.scalars import scalar
-from apogee.runtime.launcher import Kernel, triton_dtype
-from apogee.runtime.tensors import compute_dtype
 
 _BLOCK, _WARPS = 2048, 4
 _IGNORED = tl.constexpr(-2)

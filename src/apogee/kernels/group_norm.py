@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from apogee._runtime.tensors import compute_dtype
+from apogee.kernels.launcher import Kernel, triton_dtype
 from apogee.kernels.scalars import load_parameter, scalar
 from apogee.kernels.sizing import power_of_two
-from apogee.runtime.launcher import Kernel, triton_dtype
-from apogee.runtime.tensors import compute_dtype
 
 
 class Shape(NamedTuple):

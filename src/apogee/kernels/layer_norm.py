@@ -14,9 +14,9 @@ from torch import Tensor
 
 from apogee.kernels import layer_norm_shapes as shapes
 from apogee.kernels.column_sums import column_sums
+from apogee.kernels.launcher import Kernel, triton_dtype
 from apogee.kernels.scalars import load_parameter, scalar
 from apogee.kernels.sizing import processors
-from apogee.runtime.launcher import Kernel, triton_dtype
 
 
 @triton.jit

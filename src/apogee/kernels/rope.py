@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from apogee._runtime.backend import interpreting
+from apogee.kernels.launcher import Kernel, triton_dtype
 from apogee.kernels.scalars import scalar
 from apogee.kernels.sizing import power_of_two
-from apogee.runtime.backend import interpreting
-from apogee.runtime.launcher import Kernel, triton_dtype
 
 _TILE_BYTES = 4096
 _WARPS = 2

@@ -14,9 +14,9 @@ import triton.language as tl
 from torch import Tensor
 
 from apogee.kernels.cross_entropy import exp
+from apogee.kernels.launcher import Kernel, triton_dtype
 from apogee.kernels.scalars import scalar
 from apogee.kernels.sizing import power_of_two
-from apogee.runtime.launcher import Kernel, triton_dtype
 
 _LEAST_BLOCK = 32
 _LEAST_TILE = 1024

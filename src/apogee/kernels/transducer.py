@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from apogee._runtime.tensors import compute_dtype
+from apogee.kernels.launcher import Kernel, triton_dtype
 from apogee.kernels.sizing import power_of_two
-from apogee.runtime.launcher import Kernel, triton_dtype
-from apogee.runtime.tensors import compute_dtype
 
 _WIDEST_TILE, _CLASSES_PER_WARP = 2048, 512
 _STRIP, _STRIP_WARPS = 128, 4  # one position for each thread

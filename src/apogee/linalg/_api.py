@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from apogee._runtime.versions import eager_only, is_compiling
 from apogee.linalg._autograd import cofactors, determinant
-from apogee.runtime.versions import eager_only, is_compiling
 
 _DTYPES = (torch.float64, torch.float32, torch.complex128, torch.complex64)
 

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.autograd import Function, forward_ad
 
+from apogee._runtime.versions import TORCH
 from apogee.linalg import _private
 from apogee.linalg._cofactors import Inverse, cofactor_derivative
 from apogee.linalg._limit import check_memory
-from apogee.runtime.versions import TORCH
 
 _HAS_FUNC = TORCH >= (2, 0)
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.linalg import matmul, vector_norm  # amp O1 casts the other spellings
 
+from apogee._runtime.versions import TORCH, autocast_dtype
 from apogee.linalg import _private, _svd
-from apogee.runtime.versions import TORCH, autocast_dtype
 
 _MATRIX = (-2, -1)
 # The inverse counts as rank one above this, which is where its largest singular value is 100 times the next.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from apogee.runtime.versions import TORCH, is_transforming
+from apogee._runtime.versions import TORCH, is_transforming
 
 # Each is None where this torch lacks it.
 _det_with_lu = getattr(torch, "_linalg_det" if TORCH >= (1, 13) else "_det_lu_based_helper", None)

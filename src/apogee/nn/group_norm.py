@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from apogee._runtime.tensors import HALVES
 from apogee.ops.group_norm import group_norm, is_silu
 from apogee.portable.group_norm import composite
-from apogee.runtime.tensors import HALVES
 
 _V2_CHANNELS_BY_AREA = {
     64: (1280, 2560),

@@ -10,6 +10,7 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
+from apogee._runtime.tensors import HALVES, compute_dtype
 from apogee.ops import layer_norm_passes as passes
 from apogee.ops.layer_norm import (
     NOWHERE,
@@ -21,7 +22,6 @@ from apogee.ops.layer_norm import (
     result_dtype,
 )
 from apogee.portable import layer_norm as portable
-from apogee.runtime.tensors import HALVES, compute_dtype
 
 
 class _Norm(torch.autograd.Function):

@@ -8,7 +8,7 @@ from typing import Any, Callable, Mapping, MutableMapping
 import torch
 from torch import Tensor
 
-from apogee.runtime.versions import autocast_dtype
+from apogee._runtime.versions import autocast_dtype
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from apogee._runtime.tensors import FLOATS, compute_dtype
 from apogee.portable import batch_norm as portable
-from apogee.runtime.tensors import FLOATS, compute_dtype
 
 
 def check(x: Tensor, channel_last: bool, z: Tensor | None = None, **vectors: Tensor | None) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apogee._runtime.tensors import compute_dtype
+from apogee._runtime.versions import is_compiling, is_tracing
 from apogee.ops.losses import can_read, check_float, check_labels, routed
 from apogee.ops.routes import PLAIN, route
 from apogee.portable import cross_entropy as portable
-from apogee.runtime.tensors import compute_dtype
-from apogee.runtime.versions import is_compiling, is_tracing
 
 
 def _forward_shapes(logits: Tensor, *unused: Any) -> tuple[Tensor, Tensor]:

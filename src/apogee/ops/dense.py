@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.nn import functional
 
+from apogee._runtime import backend
+from apogee._runtime.versions import is_compiling, is_tracing
 from apogee.ops import dense_chain as chain
 from apogee.ops.dense_operands import check_layers, check_operand
 from apogee.ops.routes import EAGER, as_one_node, route
 from apogee.portable.dense import GELU, NONE, activate, linear
-from apogee.runtime import backend
-from apogee.runtime.versions import is_compiling, is_tracing
 
 _ALONE, _AROUND_GELU = (NONE,), (GELU, NONE)
 _NODE_ELEMENTS = 2**26  # with fewer hidden values, a Python node costs the host more than its kernel saves the GPU
@@ -74,7 +74,7 @@ def _node_pays(x: Tensor, weight: Tensor) -> bool:
     if is_compiling() or is_tracing():
         return False
     large = x.is_cuda and x.shape[:-1].numel() * weight.shape[0] >= _NODE_ELEMENTS
-    return large or backend.requested() == "triton"
+    return large or backend.requested() == "kernels"
 
 
 def dense_gelu_dense(

@@ -7,12 +7,12 @@ from typing import Any, Callable, Optional, Sequence
 import torch
 from torch import Tensor
 
+from apogee._runtime import backend
+from apogee._runtime.versions import is_compiling, is_tracing
 from apogee.ops import dispatch
 from apogee.ops.dense_operands import cast, cast_target, check_layers, without_autocast
 from apogee.ops.routes import EAGER, route
 from apogee.portable import dense as portable
-from apogee.runtime import backend
-from apogee.runtime.versions import is_compiling, is_tracing
 
 Tensors = Sequence[Tensor]
 Optionals = Sequence[Optional[Tensor]]
@@ -78,7 +78,7 @@ def backward(
     grads: list[Tensor | None] = [None] * (1 + 2 * count)
     inputs, grad = (as_matrix(x), *hidden), as_matrix(grad)
     may_launch = not (is_compiling() or torch.is_grad_enabled())
-    least = 1 if may_launch and backend.requested() == "triton" else _KERNEL_ELEMENTS
+    least = 1 if may_launch and backend.requested() == "kernels" else _KERNEL_ELEMENTS
     with without_autocast(x):
         for index in range(count - 1, -1, -1):
             for_slope, bias_place = kept[index], 1 + count + index

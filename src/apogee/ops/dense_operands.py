@@ -8,9 +8,9 @@ from typing import Any, ContextManager, Sequence
 import torch
 from torch import Tensor
 
+from apogee._runtime.tensors import FLOATS, HALVES
+from apogee._runtime.versions import autocast_dtype
 from apogee.portable.dense import unwrapped
-from apogee.runtime.tensors import FLOATS, HALVES
-from apogee.runtime.versions import autocast_dtype
 
 _NOTHING = contextlib.nullcontext()
 

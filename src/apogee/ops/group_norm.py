@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from apogee._runtime.tensors import FLOATS
+from apogee._runtime.versions import HAS_CUSTOM_OPS, is_compiling, is_tracing
 from apogee.ops import dispatch
 from apogee.ops.routes import EAGER, PLAIN, as_one_node, route
 from apogee.portable import group_norm as portable
-from apogee.runtime.tensors import FLOATS
-from apogee.runtime.versions import HAS_CUSTOM_OPS, is_compiling, is_tracing
 
 
 def is_silu(act: str | None) -> bool:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apogee._runtime.tensors import FLOATS
 from apogee.ops.routes import EAGER, route
 from apogee.portable import index_mul as portable
-from apogee.runtime.tensors import FLOATS
 
 
 def check_arguments(in1: Tensor, in2: Tensor, idx1: Tensor, length_error: type[Exception] = RuntimeError) -> None:

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from apogee._runtime import backend, versions
+from apogee._runtime.streams import is_capturing
+from apogee._runtime.tensors import FLOATS, HALVES
+from apogee._runtime.versions import HAS_FUSED_RMS_NORM, TORCH, autocast_dtype, is_compiling, is_tracing
 from apogee.ops import layer_norm_passes as passes
+from apogee.ops import triton_choice
 from apogee.ops.routes import EAGER, REGISTERED, as_one_node, route
 from apogee.portable import layer_norm as portable
-from apogee.runtime import backend, versions
-from apogee.runtime.tensors import FLOATS, HALVES
-from apogee.runtime.versions import HAS_FUSED_RMS_NORM, TORCH, autocast_dtype, is_compiling, is_tracing
 
 # Below this many elements, the kernels would cost the host more time than they save the GPU.
 SMALL_INPUT = 2**24
@@ -42,8 +44,8 @@ def normalize(
     on_cuda = x.is_cuda
     cuda_autocast = on_cuda and torch.is_autocast_enabled()
     untraced = ordinary and not (memory_efficient or is_compiling() or is_tracing())
-    small = untraced and 0 < x.numel() < SMALL_INPUT and backend.requested() != "triton"
-    small = small and not (on_cuda and versions.stream_is_capturing())  # a replay costs the host nothing
+    small = untraced and 0 < x.numel() < SMALL_INPUT and backend.requested() != "kernels"
+    small = small and not (on_cuda and is_capturing(x.device))  # a replay costs the host nothing
     narrow = None
     if autocast and cuda_autocast and small and _all_float32(x, weight, bias):  # one cast instead of three
         if HAS_FUSED_RMS_NORM or not rms:
@@ -68,7 +70,7 @@ def normalize(
     chosen, out_dtype = route(x, weight, bias), narrow or result_dtype(x, weight, dtype_rule)
     if chosen == EAGER:
         width = check(x, weight, bias, shape)
-        kernels = backend.uses_kernels(x.device)
+        kernels = triton_choice.serves(x.device)
         if torch_serves and not kernels and x.numel():
             return _by_torch(x, weight, bias, shape, eps, rms, cuda_autocast)
         options = (kernels, float(eps), rms, out_dtype, width)
@@ -87,7 +89,7 @@ def normalize(
 @versions.constant_when_compiled
 def _compiler_fuses() -> bool:
     """In a model, torch.compile merges a norm with the residual sum and the casts around it, which beats any call."""
-    return backend.requested() != "triton"
+    return backend.requested() != "kernels"
 
 
 def _kernels_narrow(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
@@ -95,7 +97,7 @@ def _kernels_narrow(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bo
     if any(each is not None and each.dtype not in (torch.float32, *HALVES) for each in (x, weight, bias)):
         return False
     chosen = route(x, weight, bias)
-    return backend.uses_kernels(x.device) if chosen == EAGER else chosen == REGISTERED
+    return triton_choice.serves(x.device) if chosen == EAGER else chosen == REGISTERED
 
 
 def _all_float32(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:

@@ -7,9 +7,9 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
+from apogee._runtime.tensors import FLOATS, compute_dtype
 from apogee.ops import layer_norm_passes as passes
 from apogee.ops.layer_norm import check, result_dtype
-from apogee.runtime.tensors import FLOATS, compute_dtype
 
 
 def forward(

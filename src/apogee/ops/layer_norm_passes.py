@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apogee._runtime import versions
+from apogee._runtime.tensors import compute_dtype
+from apogee.ops import triton_choice
 from apogee.ops.dispatch import kernel_twin
 from apogee.ops.routes import EAGER, REGISTERED, route
 from apogee.portable import layer_norm as portable
-from apogee.runtime import backend, versions
-from apogee.runtime.tensors import compute_dtype
 
 LEAST_DIVISOR = 1e-30  # keeps a zero weight from giving NaN when eps is 0
 
@@ -85,7 +86,7 @@ def routed_forward(
     if chosen == REGISTERED:
         y, mean, invvar = torch.ops.apogee.layer_norm(x, weight, bias, eps, rms, out_dtype, width, False)
         return y, None if rms else mean, invvar
-    kernels = chosen == EAGER and backend.uses_kernels(x.device)
+    kernels = chosen == EAGER and triton_choice.serves(x.device)
     y, mean, invvar = run_forward(kernels, x, weight, bias, eps, rms, out_dtype, width)
     # In torch 2.11, a compiled Function gets zero gradients if its last step is a cast that changes nothing.
     return y.clone() if versions.is_compiling() else y, mean, invvar
@@ -107,7 +108,7 @@ def routed_backward(
     if chosen == REGISTERED and not differentiable:
         dx, dweight, dbias = torch.ops.apogee.layer_norm_backward(dy, saved, mean, invvar, weight, bias, *options)
         return dx, None if weight is None else dweight, None if bias is None else dbias
-    kernels = chosen == EAGER and not differentiable and backend.uses_kernels(dy.device)
+    kernels = chosen == EAGER and not differentiable and triton_choice.serves(dy.device)
     return run_backward(kernels, dy, saved, mean, invvar, weight, bias, *options)
 
 
@@ -181,7 +182,7 @@ class NormFromOutput(torch.autograd.Function):
 
 # An operator cannot return None, so an empty tensor stands for each absent result.
 def _forward_operator(x: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    y, mean, invvar = run_forward(backend.uses_kernels(x.device), x, *args[:-1])
+    y, mean, invvar = run_forward(triton_choice.serves(x.device), x, *args[:-1])
     return y, invvar.new_empty(0) if mean is None else mean, invvar
 
 
@@ -199,7 +200,7 @@ def _forward_shapes(
 
 def _backward_operator(dy: Tensor, *args: Any) -> tuple[Tensor, ...]:
     with torch.no_grad():
-        results = run_backward(backend.uses_kernels(dy.device), dy, *args)
+        results = run_backward(triton_choice.serves(dy.device), dy, *args)
     return tuple(dy.new_empty(0) if result is None else result for result in results)
 
 

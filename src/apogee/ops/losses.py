@@ -7,10 +7,10 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
+from apogee._runtime.tensors import FLOATS, is_on_host
+from apogee._runtime.versions import HAS_CUSTOM_OPS
 from apogee.ops import dispatch
 from apogee.ops.routes import EAGER, PLAIN, route
-from apogee.runtime.tensors import FLOATS
-from apogee.runtime.versions import HAS_CUSTOM_OPS
 
 
 def check_float(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
@@ -34,7 +34,7 @@ def _check_place(name: str, tensor: Tensor, shape: tuple[int, ...], device: torc
 
 def can_read(labels: Tensor) -> bool:
     """Whether looking at the values waits for no device and disturbs no recording."""
-    return route(labels) == EAGER and dispatch.is_on_host(labels)
+    return route(labels) == EAGER and is_on_host(labels)
 
 
 def routed(name: str, schema: str, function: Callable[..., Any], shapes: Callable[..., Any]) -> Callable[..., Any]:

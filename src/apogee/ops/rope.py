@@ -7,11 +7,11 @@ from typing import Any, Optional, Tuple
 import torch
 from torch import Tensor
 
+from apogee._runtime.tensors import FLOATS, HALVES
+from apogee._runtime.versions import HAS_CUSTOM_OPS
 from apogee.ops import dispatch
 from apogee.ops.routes import EAGER, PLAIN, route
 from apogee.portable import rope as portable
-from apogee.runtime.tensors import FLOATS, HALVES
-from apogee.runtime.versions import HAS_CUSTOM_OPS
 
 Rotation = Tuple[Tensor, Tensor, Tensor, Optional[Tensor], bool, bool]  # t, cos, sin, cu_seqlens, image, transposed
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from apogee.runtime import backend, versions
-from apogee.runtime.tensors import is_plain
+from apogee._runtime import versions
+from apogee._runtime.tensors import is_plain
+from apogee.ops import triton_choice
 
 EAGER = "eager"  # an autograd.Function over the kernels or their portable twins
 REGISTERED = "registered"  # an operator of torch.library over the kernels; only where they serve the device
@@ -35,7 +36,7 @@ def route(x: Tensor, *others: Tensor | None) -> str:
 
 @versions.constant_when_compiled
 def _kernels_serve(device: torch.device) -> bool:
-    return backend.uses_kernels(device)
+    return triton_choice.serves(device)
 
 
 def as_one_node(function: Callable[..., Any], x: Proxy, *args: Any) -> Any:

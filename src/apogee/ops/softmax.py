@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apogee._runtime.tensors import FLOATS
+from apogee._runtime.versions import HAS_CUSTOM_OPS, is_compiling
 from apogee.ops import dispatch
 from apogee.ops.routes import EAGER, PLAIN, route
 from apogee.portable import softmax as portable
-from apogee.runtime.tensors import FLOATS
-from apogee.runtime.versions import HAS_CUSTOM_OPS, is_compiling
 
 
 def _check_scores(name: str, x: Tensor, causal: bool) -> None:

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
+from apogee._runtime.tensors import compute_dtype
+from apogee._runtime.versions import eager_only
 from apogee.ops import batch_norm as steps
 from apogee.portable import batch_norm as portable
-from apogee.runtime.tensors import compute_dtype
-from apogee.runtime.versions import eager_only
 
 
 def sync_batch_norm(

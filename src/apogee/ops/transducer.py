@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apogee._runtime.tensors import compute_dtype
+from apogee._runtime.versions import HAS_CUSTOM_OPS, is_compiling, is_exporting, is_transforming
 from apogee.ops import dispatch
 from apogee.ops.routes import EAGER, PLAIN, REGISTERED, route
 from apogee.ops.transducer_checks import check, check_offsets, check_range, is_readable
 from apogee.portable import transducer as portable
-from apogee.runtime.tensors import compute_dtype
-from apogee.runtime.versions import HAS_CUSTOM_OPS, is_compiling, is_exporting, is_transforming
 
 
 def _check_shapes(

@@ -7,10 +7,9 @@ from typing import Sequence
 import torch
 from torch import Tensor
 
-from apogee.ops import dispatch
+from apogee._runtime.tensors import FLOATS, is_on_host
+from apogee._runtime.versions import is_compiling
 from apogee.portable.transducer_cells import fitting_offsets
-from apogee.runtime.tensors import FLOATS
-from apogee.runtime.versions import is_compiling
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
@@ -28,7 +27,7 @@ def check(name: str, tensor: Tensor, shape: Sequence[int | str], device: torch.d
 
 def is_readable(*tensors: Tensor) -> bool:
     """Whether the values can be checked without a wait. If not, those out of range give NaN."""
-    return not is_compiling() and all(map(dispatch.is_on_host, tensors))
+    return not is_compiling() and all(map(is_on_host, tensors))
 
 
 def check_range(name: str, values: Tensor, low: int, high: int) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apogee._runtime.tensors import compute_dtype
+from apogee._runtime.versions import is_compiling
 from apogee.ops.routes import EAGER, route
 from apogee.ops.transducer_checks import check, check_offsets, check_range, is_readable
 from apogee.portable import transducer_joint as portable
-from apogee.runtime.tensors import compute_dtype
-from apogee.runtime.versions import is_compiling
 
 
 def _check_samples(

@@ -7,11 +7,11 @@ import functools
 import torch
 from torch import Tensor
 
+from apogee._runtime.tensors import compute_dtype, is_expanded
+from apogee._runtime.versions import TORCH, is_compiling
 from apogee.ops.dense_chain import as_matrix
 from apogee.ops.dense_operands import check_input, check_operand
 from apogee.portable.dense import unwrapped
-from apogee.runtime.tensors import compute_dtype, is_expanded
-from apogee.runtime.versions import TORCH, is_compiling
 
 
 @functools.lru_cache(maxsize=None)

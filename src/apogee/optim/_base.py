@@ -1,370 +1,405 @@
-"""The step loop, the state and the checkpoints of every fused optimizer."""
+"""The step loop of every fused optimizer."""
 
 from __future__ import annotations
 
-import math
-import operator
-from collections import defaultdict
-from typing import Any, Callable, ClassVar, Hashable, Iterable, Mapping, Optional, Sequence, Union
+from typing import Any, ClassVar, Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from apogee.ops.dispatch import to_device
-from apogee.ops.plan import Plan
-from apogee.ops.vector_norm import global_norm, home_device
-from apogee.optim import _checkpoint
-from apogee.optim._cohort import (
-    Cohort,
-    Group,
-    Members,
-    State,
-    check_hyperparameters,
-    has_none,
-    parameter_name,
-    plan_for,
-    split,
-    state_columns,
-)
-from apogee.optim._device_scalars import DeviceScalars
-from apogee.optim._lean import dither_for
-from apogee.optim._masters import MasterWeights
+from apogee._multi_tensor import jobs
+from apogee._multi_tensor.plan import Plan, Work, prepare_scalars
+from apogee._multi_tensor.table import upload, upload_stream
+from apogee._multi_tensor.tracing import Cell, Input, PerRow, Rows, Summed
+from apogee._multi_tensor.update import Control, Counting, Update
+from apogee._multi_tensor.values import Value
+from apogee._runtime import versions
+from apogee._runtime.streams import is_capturing, outside_capture
+from apogee._runtime.tensors import HALVES, Scalar, compute_dtype
+from apogee.optim import _groups, _loading
+from apogee.optim._checkpoint import MASTERS_KEY
+from apogee.optim._counts import CountBook
+from apogee.optim._groups import Closure, Group, Params, State, run_closure
+from apogee.optim._kept_step import Bound, Cohort, Form, KeptStep
+from apogee.optim._master_keeping import Masters
+from apogee.optim._rates import DeviceRates
 from apogee.optim._scaling import LossScaling
-from apogee.optim._state_index import Reader, StateIndex
-from apogee.runtime import versions
-from apogee.runtime.rules import Dither, GradControl, MomentRule, Scalar
-from apogee.runtime.tensors import FLOATS, compute_dtype
 
-Params = Union[Iterable[Tensor], Iterable[Group]]
-_GRAD = operator.attrgetter("grad")
-Closure = Optional[Callable[[], Any]]
+_STEPS_A_LAUNCH = 64  # well within the 4 KB of a kernel's arguments
 
 
-def run_closure(closure: Closure) -> Any:
-    if closure is None:
-        return None
-    with torch.enable_grad():
-        return closure()
+def _judge_norm(_: Rows, squares: Value, found_inf: Value | None, norm: Input, overflow: Input) -> None:
+    norm.assign(squares.sqrt())
+    overflow.assign(~squares.isfinite() | (False if found_inf is None else found_inf))
 
 
-def refuse_amsgrad(name: str, amsgrad: bool) -> None:
-    if amsgrad:
-        raise RuntimeError(f"{name} does not support the AMSGrad variant.")
-
-
-def clipping_limit(max_grad_norm: Scalar | None) -> Scalar | None:
-    """The one-pass step's argument, checked. Zero or less meant "off" in early Apex, and does here."""
-    if max_grad_norm is None or isinstance(max_grad_norm, Tensor):
-        return max_grad_norm
-    if math.isnan(max_grad_norm):
-        raise ValueError("max_grad_norm is NaN. Pass math.inf for the one-pass step without clipping.")
-    return float(max_grad_norm) if max_grad_norm > 0 else None
-
-
-def _is_lent_zero(lr: Any) -> bool:
-    """torch.distributed.checkpoint creates state by a step with this rate, and then puts our own tensor back."""
-    return isinstance(lr, Tensor) and lr.device.type == "cpu" and bool(lr == 0)
+def _tally(_: Rows, skip: Value | None, skipped: Input | None, flag: Input | None, *steps: Input) -> None:
+    was_skipped: Any = False if skip is None else skip != 0
+    if skipped is not None:
+        skipped.assign(skipped + was_skipped)
+    if flag is not None:
+        flag.assign(was_skipped)
+    for step in steps:
+        step.assign(step + 1 - was_skipped)
 
 
 class FusedOptimizer(torch.optim.Optimizer):
-    """A step has two phases: gather and check all groups, then write. Subclasses supply `_update_cohort`."""
+    """A step checks all groups, prepares all its work, and only then writes. Subclasses supply `_rule`."""
 
-    _STATE_KEYS: ClassVar[tuple[str, ...]]
+    _STATE_KEYS: ClassVar[tuple[str, ...]] = ()
     _SETTINGS: ClassVar[tuple[str, ...]] = ()  # attributes that copies keep; Apex's pickles get the class's values
-    _COUNTS_STEPS: ClassVar[bool] = True
     _SPARSE_ERROR: ClassVar[type[Exception] | None] = RuntimeError
+    _TAKES_COMPLEX: ClassVar[bool] = False
+    _CAPTURE_CURE: ClassVar[str] = "Build it with capturable=True."
 
-    set_grad_none = True
+    master_weights = False
+    state_dtype: torch.dtype | None = None
+    capturable = False
     grad_norm: Tensor | None = None
     """The last step's gradient norm, unscaled and before clipping, if the step measured it."""
 
-    _device_keys: tuple[str, ...] = ()  # the group entries that are tensors on the device
-    _uses_masters = False
-    _chosen_dtype: torch.dtype | None = None  # the caller's `state_dtype`
-    _model_of: dict[int, Tensor] | None = None  # under amp the groups hold masters: their model weights, by id
+    _stand_ins: Any = None  # under amp the groups hold masters, whose model weights the step writes too
+    _reads_model_gradients = False
     _always_measures = False
-    _clipping_limit: Scalar | None = None
-    _overflow_flag: Tensor | None = None
+    _skipped: Tensor | None = None
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
-        self._device_scalars, self._master_weights, self._state_index = DeviceScalars(), MasterWeights(), StateIndex()
+        self._start_afresh()
         super().__init__(params, defaults)
+
+    def _start_afresh(self) -> None:
+        self._kept: KeptStep | None = None
+        self._counts, self._masters, self._rates = CountBook(), Masters(), DeviceRates()
+        self._captured: dict[int, Any] = {}  # all that a graph writes: freed, it would be another tensor's memory
+
+    def _take_options(self, max_grad_norm: Scalar | None, master_weights: bool, state_dtype: Any) -> dict[str, Any]:
+        """The arguments that we add to torch's and Apex's. Returns the entries for `defaults`."""
+        self.master_weights, self.state_dtype = master_weights, _groups.checked_state_dtype(state_dtype)
+        limit = _groups.clipping_limit(max_grad_norm)
+        return {} if limit is None else {"max_grad_norm": limit}
 
     # What subclasses supply
 
-    def _update_cohort(self, cohort: Cohort, control: GradControl) -> None:
+    def _rule(self, group: Group) -> tuple[Update, dict[str, Any]]:
+        """The formula, and its hyperparameters but for `step`."""
         raise NotImplementedError
 
-    def _state_dtype(self, weight: Tensor) -> torch.dtype:
-        """The dtype of new state, unless the caller chose one."""
-        return compute_dtype([weight.dtype])
+    def _prepare(self, cohort: Cohort, plan: Plan, lr: Any, control: Control, counting: Counting) -> Sequence[Work]:
+        update, hyperparameters = self._rule(cohort.group)
+        if "lr" in hyperparameters:
+            hyperparameters["lr"] = lr
+        update = update._replace(extras=cohort.extras) if cohort.extras else update
+        return [update.prepare(plan, hyperparameters, control, counting)]
 
-    def _wants_master(self, param: Tensor) -> bool:
-        return self._uses_masters
+    def _state_keys(self, group: Group) -> tuple[str, ...]:
+        return self._STATE_KEYS
 
-    def _cohort_tags(self, index: int, members: Members, fresh: Mapping[Tensor, State]) -> Sequence[Hashable] | None:
-        """A tag for each parameter, if they cannot all share one op call. `fresh` has the states that are new."""
+    def _default_state_dtype(self, weight: torch.dtype) -> torch.dtype:
+        """For a weight, or a master, of this dtype. As in torch, but never a format that loses small moments."""
+        return torch.float32 if weight is torch.float16 else weight
+
+    def _counts_steps(self, group: Group) -> bool:
+        return True
+
+    def _counts_on_device(self, group: Group, may_skip: bool) -> bool:
+        return may_skip
+
+    def _count_of_newborn(self, group: Group) -> Any:
+        return 0
+
+    def _count_of_uncounted(self, group: Group) -> Any:
+        """For state that someone filled in without a count."""
+        raise RuntimeError(f"{type(self).__name__} cannot go on from a parameter's state that has no 'step'.")
+
+    def _uses_count(self, group: Group) -> bool:
+        return self._rule(group)[0].takes_step
+
+    def _dithers(self, cohort: Cohort) -> bool:
+        return cohort.has_bfloat16
+
+    def _tag(self, param: Tensor) -> Hashable:
+        """Parameters with different tags cannot share a job."""
         return None
+
+    def _limit(self, group: Group) -> Scalar | None:
+        return _groups.clipping_limit(group.get("max_grad_norm"))
+
+    def _maximizes(self, group: Group) -> bool:
+        return bool(group.get("maximize"))
+
+    def _follows_scaler(self) -> bool:
+        return self.capturable or any(self._limit(group) is not None for group in self.param_groups)
 
     def _pending_scale(self) -> float:
         """What the gradients must be multiplied by, apart from a GradScaler's doing."""
         return 1.0
 
-    def _adapt_loaded(self, groups: list[Group], states: dict[Any, State]) -> None:
-        """Check and convert what is special about this optimizer's checkpoints, before they replace anything."""
+    def _check_group(self, name: str, group: Group, error: type[Exception] = TypeError) -> None:
+        _groups.check_hyperparameters(name, group, error)
+        _groups.check_options(name, group, error)
 
-    # The step
+    def _try_group(self, group: Group) -> None:
+        """Checks of a new group that are too slow for every step."""
 
-    def step(self, closure: Closure = None) -> Any:  # type: ignore[override]
-        """Update the parameters that have gradients. Returns what `closure` returns."""
-        return self._fused_step(closure)
+    def _adapt_group(self, name: str, group: Group, theirs: Group, saved: Mapping[str, Any]) -> None:
+        """Refuse a saved group that this class cannot go on from, or convert `group`, which is about to be loaded."""
 
-    @versions.eager_only
-    def _fused_step(self, closure: Closure, scaler: Any = None) -> Any:
-        loss = run_closure(closure)
-        with torch.set_grad_enabled(False):
-            if self._uses_masters:
-                self._master_weights.align(self.param_groups, self._wants_master)
-            fresh: dict[Tensor, State] = {}
-            states_of = self._state_index.reader(self.state)
-            cohorts = [c for i in range(len(self.param_groups)) for c in self._gather_cohorts(i, states_of, fresh)]
-            self._check_capture(cohorts, bool(fresh))
-            control = self._gradient_control(cohorts, scaler)
-            for param, state in fresh.items():
-                self.state[param].update(state)
-            self._advance_groups(control.skip, bool(fresh))
-            for cohort in cohorts:
-                self._update_cohort(cohort, control)
-                versions.mark_written(cohort.members.copies or cohort.members.weights)
-            if self._uses_masters:
-                self._master_weights.trust(self.param_groups)
-                if fresh:
-                    self._master_weights.file_in(self.state)
-        return loss
+    def _adapt_states(self, saved: Mapping[str, Any], groups: list[Group], states: dict[Any, State]) -> None:
+        """The same for the states."""
 
-    def _group_members(self, index: int) -> Members:
-        params = self.param_groups[index]["params"]
-        members = Members(range(len(params)), params, tuple(map(_GRAD, params)), params)
-        if self._model_of:
-            return members._replace(copies=list(map(self._model_of.get, map(id, params))))
-        if not self._uses_masters:
-            return members
-        masters = self._master_weights.groups[index]["params"]
-        if not has_none(masters):
-            return members._replace(weights=masters, copies=params)
-        weights = [param if master is None else master for param, master in zip(params, masters)]
-        copies = [None if master is None else param for param, master in zip(params, masters)]
-        return members._replace(weights=weights, copies=copies)
+    # Settings, which a group may override
 
-    def _gather_cohorts(self, index: int, states_of: Reader, fresh: dict[Tensor, State]) -> list[Cohort]:
-        check_hyperparameters(f"param_groups[{index}]", self.param_groups[index])
-        members = self._group_members(index)
-        if has_none(members.grads):
-            members = members.take([row for row, grad in enumerate(members.grads) if grad is not None])
-        if not members.params:
-            return []
-        states = states_of(index, members.params)
-        columns = state_columns(states, self._STATE_KEYS)
-        if columns is None:
-            states = [self._full_state(index, members, row, state, fresh) for row, state in enumerate(states)]
-            columns = state_columns(states, self._STATE_KEYS)
-        members = Members(*members[:5], states, *columns or ())
-        cohorts = []
-        for tag, part in split(members, self._cohort_tags(index, members, fresh)):
-            plan = plan_for(index, part, self._STATE_KEYS)
-            if plan.sparse_rows and self._SPARSE_ERROR is not None:
-                owner = parameter_name(index, part.positions[plan.sparse_rows[0]])
-                raise self._SPARSE_ERROR(f"{type(self).__name__} does not support sparse gradients, as {owner} has.")
-            cohorts.append(Cohort(index, self.param_groups[index], part, tag, plan))
-        return cohorts
+    def _setting(self, group: Group, name: str) -> Any:
+        return group[name] if name in group else getattr(self, name)
 
-    def _full_state(self, index: int, members: Members, row: int, state: State, fresh: dict[Tensor, State]) -> State:
-        weight = members.weights[row]
-        missing = [key for key in self._STATE_KEYS if state.get(key) is None]
-        if not missing:
-            return state
-        if weight.dtype not in FLOATS:
-            raise RuntimeError(
-                f"{type(self).__name__} only supports float16, bfloat16, float32 and float64, "
-                f"but {parameter_name(index, members.positions[row])} is {weight.dtype}."
-            )
-        dtype = self._chosen_dtype or self._state_dtype(weight)
-        zeros = {key: torch.zeros_like(weight, dtype=dtype) for key in missing}
-        return fresh.setdefault(members.params[row], {**state, **zeros})
+    def _wants_master(self, param: Tensor, group: Group) -> bool:
+        return param.dtype in HALVES and bool(self._setting(group, "master_weights"))
 
-    def _check_capture(self, cohorts: Sequence[Cohort], creates_state: bool) -> None:
-        """A graph would replay the zeroing of new state, and would freeze a step count that lives on the host."""
-        if not (cohorts and versions.is_capturing(home_device(cohorts[0].plan))):
-            return
-        name = type(self).__name__
-        if creates_state:
-            raise RuntimeError(f"{name} must take one step before its step is captured in a CUDA graph.")
-        for cohort in cohorts:
-            step = cohort.group.get("step")
-            on_device = "step" in self._device_keys or (isinstance(step, Tensor) and step.is_cuda)
-            corrects_bias = self._COUNTS_STEPS and cohort.group["bias_correction"]
-            if (corrects_bias or self._is_lean) and not on_device:
-                frozen = "bias correction" if corrects_bias else "random bits"
-                raise RuntimeError(
-                    f"This {name} counts steps on the host, so a CUDA graph would freeze its {frozen}. "
-                    "Use FusedAdam(capturable=True) or FusedMixedPrecisionLamb, or make group['step'] a CUDA tensor."
-                )
+    def _state_dtype(self, param: Tensor, group: Group, saved: torch.dtype | None = None) -> torch.dtype:
+        """Unless the caller chose a dtype, `saved` state is never narrowed to 16 bits, as torch would narrow it."""
+        chosen, widest = self._setting(group, "state_dtype"), compute_dtype([param.dtype])
+        if chosen is not None and not param.is_complex():
+            return chosen
+        own = self._default_state_dtype(widest if self._wants_master(param, group) else param.dtype)
+        dtype = torch.promote_types(saved or own, own)
+        return dtype if compute_dtype([dtype]) is widest else widest
 
-    def _gradient_control(self, cohorts: Sequence[Cohort], scaler: Any) -> GradControl:
-        """Unscale, check and clip: all decided on the device, from at most one pass over the gradients."""
-        scale: Scalar = self._pending_scale()
-        if not getattr(self, "_step_supports_amp_scaling", False):
-            if self._always_measures:
-                self.grad_norm = self._measure_gradients(cohorts, math.inf, scale)[0]
-            return GradControl(scale)
-        scaling, limit = LossScaling(self, scaler), self._clipping_limit
-        if scaling.inv_scale is not None:
-            scale = scaling.inv_scale if scale == 1 else scaling.inv_scale * scale
-        # GradScaler shares its finding over the mesh dimensions of the first gradient only, so ranks could disagree.
-        recheck = scaling.found_inf is not None and any(cohort.plan.spread for cohort in cohorts)
-        if scaling.needs_check or recheck or self._always_measures or limit is not None:
-            self.grad_norm, factor, overflow = self._measure_gradients(
-                cohorts, math.inf if limit is None else limit, scale
-            )
-            scaling.report(overflow)
-            scale = scale if limit is None else factor
-        if scaling.found_inf is not None:
-            self._dummy_overflow_buf.copy_(scaling.found_inf, non_blocking=self._dummy_overflow_buf.is_cuda)
-        return GradControl(scale, scaling.found_inf, write_back=limit is None and scaling.inv_scale is not None)
-
-    def _measure_gradients(
-        self, cohorts: Sequence[Cohort], limit: Scalar, scale: Scalar
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        plan = Plan([[grad for cohort in cohorts for grad in cohort.plan.placed[0]]], sparse=[0])
-        return global_norm(plan, home_device(plan) if cohorts else self._first_device(), limit, scale)
-
-    def _advance_groups(self, skip: Tensor | None, creates_state: bool) -> None:
-        counts = self._COUNTS_STEPS or self._is_lean
-        applied = skip.logical_not().reshape(()) if skip is not None and counts else None
-        for group in self.param_groups:
-            if not group["params"]:
-                continue
-            if "lr" in self._device_keys and not (creates_state and _is_lent_zero(group["lr"])):
-                self._device_scalars.place(group, "lr", adopt=True)
-            if not counts:
-                continue
-            if applied is None and "step" not in self._device_keys and not isinstance(group.get("step"), Tensor):
-                group["step"] = group.get("step", 0) + 1
-            else:
-                step = self._device_scalars.place(group, "step")
-                step.add_(1 if applied is None else to_device(applied, step.device))
-
-    def _moment_rule(self, group: Group, decoupled: bool, grad_averaging: bool = True) -> MomentRule:
-        beta1, beta2 = group["betas"]
-        switches = (bool(group["bias_correction"]), decoupled, bool(grad_averaging))
-        return MomentRule(group["lr"], beta1, beta2, group["eps"], group["weight_decay"], group["step"], *switches)
+    def _form(self, group: Group, may_skip: bool) -> Form:
+        settings = (self._setting(group, "state_dtype"), self._setting(group, "master_weights"))
+        return Form(self._state_keys(group), *settings, self._counts_on_device(group, may_skip), self._stand_ins)
 
     @property
-    def _is_lean(self) -> bool:
-        return self._chosen_dtype is torch.bfloat16
+    def max_grad_norm(self) -> Scalar | None:
+        """The limit that the step clips the gradients' norm to, or None. Assigning it changes that of every group."""
+        return self.param_groups[0].get("max_grad_norm") if self.param_groups else self.defaults.get("max_grad_norm")
 
-    def _dither(self, cohort: Cohort) -> Dither | None:
-        return dither_for(cohort) if self._is_lean else None
+    @max_grad_norm.setter
+    def max_grad_norm(self, limit: Scalar | None) -> None:
+        _groups.check_options("optimizer", {"max_grad_norm": limit})
+        # A subclass may assign this before it has groups, for a use of its own.
+        for group in (self.defaults, *self.param_groups) if "param_groups" in vars(self) else ():
+            group["max_grad_norm"] = limit
 
-    # The rest of torch's interface, and Apex's
+    @property
+    def skipped_steps(self) -> Tensor:
+        """How many steps were skipped for an inf or NaN in the gradients, as a tensor on the parameters' device."""
+        device = self._first_device()
+        if self._skipped is None or self._skipped.device != device:
+            with outside_capture(device), torch.inference_mode(False):
+                known = self._skipped
+                self._skipped = torch.zeros((), dtype=torch.int64, device=device) if known is None else known.to(device)
+        return self._skipped
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_step_supports_amp_scaling" and self._follows_scaler():  # absent otherwise, as in Apex
+            return True
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def _first_device(self) -> torch.device:
         return next((group["params"][0].device for group in self.param_groups if group["params"]), torch.device("cpu"))
 
-    @property
-    def _dummy_overflow_buf(self) -> Tensor:
-        """A flag for subclasses to give to `amp_C`. It follows the parameters, which may move after construction."""
-        device = self._first_device()
-        if self._overflow_flag is None or self._overflow_flag.device != device:
-            self._overflow_flag = torch.zeros(1, dtype=torch.int32, device=device)
-        return self._overflow_flag
+    # The step
 
-    @_dummy_overflow_buf.setter
-    def _dummy_overflow_buf(self, flag: Tensor) -> None:
-        self._overflow_flag = flag
+    def step(self, closure: Closure = None, *, grad_scaler: Any = None) -> Any:  # type: ignore[override]
+        """Update the parameters that have gradients. Returns what `closure` returns."""
+        return self._fused_step(closure, grad_scaler)
+
+    def _fused_step(self, closure: Closure, scaler: Any = None) -> Any:
+        loss = run_closure(closure)
+        self._update(scaler)
+        return loss
+
+    @versions.eager_only
+    def _update(self, scaler: Any) -> None:
+        with torch.set_grad_enabled(False):
+            may_skip = self._may_skip()
+            bound = self._bind(may_skip)
+            capturing = bool(bound) and is_capturing(bound[0][0].device)
+            if capturing:
+                self._begin_capture(bound)
+            control = self._gradient_control(bound, scaler, may_skip)
+            counters = self._begin_groups(may_skip)
+            work: list[Work] = []
+            for counts in self._counts.of.values():
+                counts.begin_step()
+            for cohort, plan in bound:
+                group = cohort.group
+                lr = self._rates.place(group) if self.capturable and "lr" in group else group.get("lr")
+                own = control._replace(limit=self._limit(group), maximize=self._maximizes(group))
+                counting = self._counting(cohort, counters.get(id(group)), capturing)
+                work += self._prepare(cohort, plan, lr, own, counting)
+            work += self._prepare_tally(control.skip, [each for each in counters.values() if isinstance(each, Tensor)])
+            for each in work:
+                each()
+            self._finish(bound, control)
+
+    def _may_skip(self) -> bool:
+        chosen = vars(self).get("_step_supports_amp_scaling")
+        return self._follows_scaler() if chosen is None else chosen
+
+    def _bind(self, may_skip: bool) -> Bound:
+        forms = []
+        for index, group in enumerate(self.param_groups):
+            self._check_group(f"param_groups[{index}]", group)
+            forms.append(self._form(group, may_skip))
+        bound = None if self._kept is None else self._kept.replay(self, forms)
+        if bound is None:
+            self._kept = None
+            self._forget_other_groups()
+            self._kept = KeptStep(self, forms)
+            bound, self._kept.first = self._kept.first, ()
+        return bound
+
+    def _forget_other_groups(self) -> None:
+        self._rates.keep_only(self.param_groups)
+        self._counts.keep_only(self.param_groups)
+
+    def _begin_capture(self, bound: Bound) -> None:
+        for cohort, plan in bound:
+            counts = self._counts.of.get(id(cohort.group))
+            uses_count = self._uses_count(cohort.group)
+            if counts is not None and not counts.on_device and (uses_count or self._dithers(cohort)):
+                frozen = "bias correction" if uses_count else "random bits"
+                raise RuntimeError(
+                    f"This {type(self).__name__} counts steps on the host, so a CUDA graph would freeze its {frozen}. "
+                    + self._CAPTURE_CURE
+                )
+            written = [tensor for column in plan.shards[1:] for tensor in column]
+            self._captured.update({tensor.data_ptr(): tensor.detach() for tensor in written})
+            self._captured[id(counts)] = counts
+
+    def _gradient_control(self, bound: Bound, scaler: Any, may_skip: bool) -> Control:
+        """Unscale, check and clip: all decided on the device, from at most one pass over the gradients."""
+        scale: Scalar = self._pending_scale()
+        if not may_skip:
+            return Control(scale, norm=self._measure(bound, scale, None)[0] if self._always_measures else None)
+        scaling = LossScaling(self, scaler)
+        if scaling.scale is not None:
+            scale = scaling.scale.reciprocal() if scale == 1 else scale / scaling.scale
+        clips = any(self._limit(group) is not None for group in self.param_groups)
+        # GradScaler shares its finding over the mesh dimensions of the first gradient only, so ranks could disagree.
+        recheck = scaling.found_inf is not None and any(plan.spread for _, plan in bound)
+        norm = None
+        if scaling.needs_check or recheck or self._always_measures or clips:
+            norm, overflow = self._measure(bound, scale, scaling.found_inf)
+            scaling.report(overflow)
+        write_back = scaling.scale is not None and not (clips or self._always_measures)
+        return Control(scale, scaling.found_inf, norm, write_back=write_back)
+
+    def _measure(self, bound: Bound, scale: Scalar, found_inf: Tensor | None) -> tuple[Tensor, Tensor]:
+        plan = bound[0][1] if len(bound) == 1 else Plan([[g for _, each in bound for g in each.placed[0]]], sparse=[0])
+        squares = jobs.row_totals(plan, plan.home if bound else self._first_device(), scale)
+        norm, overflow = squares.new_empty(()), squares.new_empty((), dtype=torch.float32)
+        prepare_scalars(_judge_norm, squares.device, Summed(squares), jobs.cell(found_inf), Cell(norm), Cell(overflow))()
+        self.grad_norm = norm
+        return norm, overflow
+
+    def _begin_groups(self, may_skip: bool) -> dict[int, Any]:
+        """By the group's id, its own count of steps, if this class keeps one. The tally advances those on a device."""
+        return {}
+
+    def _counting(self, cohort: Cohort, counter: Any, capturing: bool) -> Counting:
+        counts, count, labels = self._counts.of.get(id(cohort.group)), None, None
+        if counts is not None:
+            if capturing and not counts.on_device:
+                count = 0.0  # nothing depends on it
+            else:
+                count = counts.take(cohort.positions, cohort.is_whole_group, cohort.device)
+        if self._dithers(cohort):
+            labels = PerRow(upload(cohort.device, cohort.labels, upload_stream(cohort.device)))
+        return Counting(count, labels, None if labels is None else counter)
+
+    def _prepare_tally(self, skip: Tensor | None, steps: Sequence[Tensor]) -> list[Work]:
+        work, by_device = [], {} if skip is None else {self._first_device(): []}  # type: ignore[var-annotated]
+        for step in steps:
+            by_device.setdefault(step.device, []).append(Cell(step))
+        for device, cells in by_device.items():
+            for first in range(0, max(len(cells), 1), _STEPS_A_LAUNCH):
+                is_main = skip is not None and not work
+                totals = (Cell(self.skipped_steps), jobs.cell(self._overflow_report(skip))) if is_main else (None, None)
+                work.append(prepare_scalars(_tally, device, jobs.cell(skip), *totals, *cells[first : first + _STEPS_A_LAUNCH]))
+        return work
+
+    def _overflow_report(self, skip: Tensor | None) -> Tensor | None:
+        """A flag that is to receive `skip`."""
+        return None
+
+    def _finish(self, bound: Bound, control: Control) -> None:
+        for counts in self._counts.of.values():
+            counts.end_step()
+        for cohort, plan in bound:
+            versions.mark_written(cohort.copies or cohort.params)
+            if control.write_back and plan.placed is not plan.lists:  # the update has unscaled copies of some
+                left = [grad for grad, read in zip(plan.lists[0], plan.placed[0]) if read is not grad]
+                Plan([left], written=[0], sparse=[0]).run(jobs.scale, control.scale)
+
+    # The rest of torch's interface
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
-        self._device_scalars.keep_only(self.param_groups)
-        self._place_scalars(self.param_groups[-1])
+        group = self.param_groups[-1]
+        try:
+            self._check_group(f"param_groups[{len(self.param_groups) - 1}]", group)
+            self._try_group(group)
+        except Exception:
+            self.param_groups.pop()
+            raise
+        if self._setting(group, "master_weights"):
+            self._masters.seed(group["params"])
+        self._place_scalars(group)
 
-    def _place_scalars(self, group: Group, adopt: bool = False) -> None:
-        for key in self._device_keys:
-            if key in group and group["params"]:
-                self._device_scalars.place(group, key, adopt)
-
-    def zero_grad(self, set_to_none: bool | None = None) -> None:
-        """Without an argument: drop the gradients if `set_grad_none` is on, else do what torch does by default."""
-        if set_to_none is None and not self.set_grad_none:
-            super().zero_grad()
-        else:
-            super().zero_grad(set_to_none is None or set_to_none)
+    def _place_scalars(self, group: Group) -> None:
+        if self.capturable and "lr" in group:
+            self._rates.place(group)
 
     def state_dict(self) -> dict[str, Any]:
-        if not (self._uses_masters and self._master_weights.groups):
-            return super().state_dict()
-        self._master_weights.align(self.param_groups, self._wants_master, refresh=False)
-        filed = self._master_weights.file_in(self.state)
         saved = super().state_dict()
-        if not filed:
-            saved[_checkpoint.MASTERS_KEY] = [list(group["params"]) for group in self._master_weights.groups]
-            _checkpoint.repeat_masters_in_states(saved)
+        if any(self._setting(group, "master_weights") for group in self.param_groups):
+            saved[MASTERS_KEY] = [group["params"] for group in self._master_groups(create=False)]
         return saved
 
+    def _master_groups(self, create: bool) -> list[Group]:
+        """One {'params': [...]} for each group, with a master or None for each parameter."""
+        listed = []
+        for group in self.param_groups:
+            states = [self.state.get(param, {}) for param in group["params"]]
+            wanted = [(p, state) for p, state in zip(group["params"], states) if self._wants_master(p, group)]
+            if create:
+                self._masters.provide([(param, state) for param, state in wanted if param.requires_grad])
+            found = {id(param): self._masters.find(param, state) for param, state in wanted}
+            listed.append({"params": [found.get(id(param)) for param in group["params"]]})
+        return listed
+
+    def _set_master_groups(self, listed: Sequence[Group]) -> None:
+        """Take a client's own lists of masters."""
+        pairs = [
+            (param, master)
+            for group, given in zip(self.param_groups, listed)
+            for param, master in zip(group["params"], given["params"])
+            if master is not None and self._wants_master(param, group)
+        ]
+        self._masters.take(pairs, self.state)
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a checkpoint of this class, of Apex's or of the matching torch.optim class. A misfit changes nothing."""
-        saved = dict(state_dict)
-        for hook in getattr(self, "_optimizer_load_state_dict_pre_hooks", {}).values():
-            result = hook(self, saved)
-            saved = saved if result is None else result
-        groups = _checkpoint.read_groups(saved, self.param_groups, self.defaults)
-        states = _checkpoint.read_states(saved, groups, self._STATE_KEYS, self._loaded_state_dtype)
-        masters = _checkpoint.read_masters(saved, groups)
-        self._adapt_loaded(groups, states)
-        _checkpoint.warn_of_dropped_masters(saved, groups, masters, self._wants_master)
-        for group, loaded in zip(self.param_groups, groups):
-            self._match_scalar_forms(group, loaded)
-        for group, loaded in zip(self.param_groups, groups):
-            self._place_scalars(group, adopt=True)  # its last chance to see a scheduler's `initial_lr`
-            group.clear()  # in place: schedulers and wrappers may hold the dicts
-            group.update(loaded)
-        self.__setstate__({"state": defaultdict(dict, states), "param_groups": self.param_groups})
-        if self._uses_masters:
-            self._master_weights.align(self.param_groups, self._wants_master, refresh=False)
-            self._master_weights.load(masters)
-            self._master_weights.file_in(self.state)
-        for hook in getattr(self, "_optimizer_load_state_dict_post_hooks", {}).values():
-            hook(self)
+        """Go on exactly from a checkpoint of this class, of Apex's or of torch's. A misfit changes nothing."""
+        _loading.load(self, state_dict)
 
-    def _loaded_state_dtype(self, param: Tensor, saved: torch.dtype | None = None) -> torch.dtype:
-        """Unless the caller chose a dtype, state is never narrowed to 16 bits, as torch would narrow it."""
-        if self._chosen_dtype is not None:
-            return self._chosen_dtype
-        widest = compute_dtype([param.dtype])
-        own = widest if self._wants_master(param) else self._state_dtype(param)
-        dtype = torch.promote_types(saved or own, own)
-        return dtype if compute_dtype([dtype]) is widest else widest
-
-    def _match_scalar_forms(self, present: Group, loaded: Group) -> None:
-        """Whether a rate or a count is a tensor is this optimizer's choice, not the checkpoint's."""
-        for key, number in (("lr", float), ("step", int)):
-            if key in loaded:
-                value, held = number(loaded[key]), present.get(key)
-                own_tensor = isinstance(held, Tensor) and key not in self._device_keys
-                loaded[key] = torch.full_like(held, value) if own_tensor else value  # type: ignore[arg-type]
+    def _after_load(self, saved: Mapping[str, Any]) -> None:
+        may_skip = self._may_skip()
+        for group in self.param_groups:
+            self._place_scalars(group)
+            if self._counts_steps(group):
+                self._counts.enter(group, self.state, self._counts_on_device(group, may_skip), {})
+        self._counts.replaced.clear()
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("set_grad_none", "grad_norm", "_step_supports_amp_scaling", "_device_keys", "_clipping_limit")
-        kept = {name: vars(self)[name] for name in (*own, "_master_weights", *self._SETTINGS) if name in vars(self)}
-        return {**super().__getstate__(), **kept}
+        own = ("master_weights", "state_dtype", "capturable", "grad_norm", "_masters", "_skipped", *self._SETTINGS)
+        return {**super().__getstate__(), **{name: vars(self)[name] for name in own if name in vars(self)}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         had_differentiable = "differentiable" in state.get("defaults", getattr(self, "defaults", ()))
+        if "_rates" not in vars(self):
+            self._start_afresh()
         super().__setstate__(state)
         if not had_differentiable:  # torch adds it, and it would become a key of later groups
             self.defaults.pop("differentiable", None)
-        vars(self).setdefault("_device_scalars", DeviceScalars())
-        vars(self).setdefault("_master_weights", MasterWeights())
-        self._state_index = StateIndex()
-        for group in self.param_groups:
-            self._place_scalars(group)

@@ -1,24 +1,29 @@
-"""State dicts written by us, by Apex or by torch.optim. Nothing here changes the optimizer."""
+"""Reading state dicts written by us, by Apex or by torch.optim. Nothing here changes the optimizer."""
 
 from __future__ import annotations
 
 import copy
-import warnings
 from typing import Any, Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from apogee.optim._cohort import Group, State, check_hyperparameters, parameter_name
-from apogee.runtime.shards import is_dtensor, replicated_like
-from apogee.runtime.tensors import HALVES
+from apogee._runtime.shards import is_dtensor, replicated_like
+from apogee.optim._groups import COUNT_KEY, MASTER_KEY, Group, State, is_number, parameter_name
 
 MASTERS_KEY = "master_params"
-MASTER_KEY = "master_param"  # in each parameter's saved state; with DTensors only there, and also in the live one
+SETTINGS_KEY = "settings"  # what Apex's classes keep outside their groups
 
-# Options of torch.optim that change the mathematics in ways that ours do not offer.
-_FOREIGN_OPTIONS = ("amsgrad", "maximize", "lr_decay")
-_TORCH_ONLY_KEYS = (*_FOREIGN_OPTIONS, "foreach", "fused", "capturable", "differentiable", "initial_accumulator_value")
+# How the work is done is the loading optimizer's choice.
+_OWN_KEYS = ("foreach", "fused", "capturable", "differentiable", "state_dtype", "master_weights")
+# Each of these shows another kind of optimizer, unless the loading one has it too.
+_TELLING_SETTINGS = ("grad_averaging", "norm_type", "momentum_decay", "centered", "nesterov", "etas", "rho", "lambd")
+_TELLING_STATE = (
+    *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "mu_product"),
+    *("square_avg", "sum", "momentum_buffer"),
+)
+# Options of torch.optim that change the mathematics.
+_OPTIONS = ("amsgrad", "lr_decay")
 
 
 def read_groups(saved: Mapping[str, Any], groups: Sequence[Group], defaults: Mapping[str, Any]) -> list[Group]:
@@ -31,129 +36,106 @@ def read_groups(saved: Mapping[str, Any], groups: Sequence[Group], defaults: Map
             f"state_dict has a different number of parameter groups ({len(saved['param_groups'])}) "
             f"than the optimizer ({len(groups)})."
         )
-    loaded = []
-    for index, (theirs, ours) in enumerate(zip(saved["param_groups"], groups)):
-        name = f"state_dict['param_groups'][{index}]"
-        if len(theirs["params"]) != len(ours["params"]):
-            raise ValueError(
-                f"{name} doesn't match the size of the optimizer's group: "
-                f"it has {len(theirs['params'])} parameters, not {len(ours['params'])}."
-            )
-        for option in _FOREIGN_OPTIONS:
-            if theirs.get(option):
-                raise ValueError(f"{name} has {option}={theirs[option]}, which this optimizer cannot continue.")
-        present = {key: value for key, value in ours.items() if key in defaults or key == "param_names"}
-        group = {**present, **copy.deepcopy(dict(theirs)), "params": ours["params"]}
-        if "foreach" in theirs:
-            group = {key: value for key, value in group.items() if key not in _TORCH_ONLY_KEYS}
-        check_hyperparameters(name, group, ValueError)
-        _count_steps(name, group, theirs, saved["state"], defaults)
-        loaded.append(group)
-    return loaded
+    return [_read_group(group_name(i), *pair, defaults) for i, pair in enumerate(zip(saved["param_groups"], groups))]
 
 
-def _count_steps(
-    name: str, group: Group, theirs: Group, states: Mapping[Any, State], defaults: Mapping[str, Any]
-) -> None:
-    """Torch counts steps for each parameter; we count for each group."""
-    if "step" in theirs or "betas" not in defaults:
-        return
-    counts = {int(states[key]["step"]) for key in theirs["params"] if "step" in states.get(key, ())}
-    if len(counts) > 1:
-        warnings.warn(
-            f"The parameters of {name} have taken between {min(counts)} and {max(counts)} steps. "
-            f"This optimizer keeps one count for each group, and goes on from {max(counts)}.",
-            stacklevel=4,
+def group_name(index: int) -> str:
+    return f"state_dict['param_groups'][{index}]"
+
+
+def _read_group(name: str, theirs: Group, ours: Group, defaults: Mapping[str, Any]) -> Group:
+    if len(theirs["params"]) != len(ours["params"]):
+        raise ValueError(
+            f"{name} doesn't match the size of the optimizer's group: "
+            f"it has {len(theirs['params'])} parameters, not {len(ours['params'])}."
         )
-    if counts or "step" in defaults:
-        group["step"] = max(counts, default=0)
+    for key in _TELLING_SETTINGS:
+        if key in theirs and key not in ours:
+            raise ValueError(f"{name} has {key!r}, so it is another kind of optimizer's.")
+    for option in _OPTIONS:
+        if theirs.get(option) and option not in defaults:
+            raise ValueError(f"{name} has {option}={theirs[option]}, which this optimizer cannot continue.")
+    unused = (*_OPTIONS, "maximize", "initial_accumulator_value")
+    dropped = {*_OWN_KEYS, *(key for key in unused if key not in ours and (key != "maximize" or not theirs.get(key)))}
+    present = {key: ours[key] for key in ours if key in defaults or key in (*_OWN_KEYS, "param_names")}
+    taken = {key: value for key, value in theirs.items() if key not in dropped}
+    group = {**present, **copy.deepcopy(taken), "params": ours["params"]}
+    return group
 
 
 def read_states(
     saved: Mapping[str, Any],
     groups: Sequence[Group],
-    keys: Sequence[str],
-    dtype_for: Callable[[Tensor, torch.dtype], torch.dtype],
+    keys_of: Callable[[Group], Sequence[str]],
+    dtype_for: Callable[[Tensor, Group, torch.dtype], torch.dtype],
 ) -> dict[Any, State]:
-    """Copies of the saved states, keyed by parameter. `dtype_for` takes a parameter and the saved dtype."""
+    """Copies of the saved states, without masters, keyed by parameter. `dtype_for` also takes the saved dtype."""
     states, unclaimed = {}, dict(saved["state"])
-    for index, (theirs, ours) in enumerate(zip(saved["param_groups"], groups)):
-        for position, (key, param) in enumerate(zip(theirs["params"], ours["params"])):
+    shared_count = unclaimed.pop(COUNT_KEY, None) if "format" in saved else None  # DistributedFusedAdam's
+    for index, (theirs, group) in enumerate(zip(saved["param_groups"], groups)):
+        keys = keys_of(group)
+        for position, (key, param) in enumerate(zip(theirs["params"], group["params"])):
             state = {k: v for k, v in unclaimed.pop(key, {}).items() if v is not None and k != MASTER_KEY}
-            if "step" not in theirs:  # torch's count, which has moved to the group
-                state.pop("step", None)
-            if not state:
+            if shared_count is not None:
+                state.pop("param", None)
+                state[COUNT_KEY] = shared_count
+            if not state or (keys and state.keys() == {COUNT_KEY}):
                 continue
             name, owner = f"state_dict['state'][{key!r}]", parameter_name(index, position)
             for needed in keys:
                 if needed not in state:
                     raise ValueError(f"{name}, for {owner}, has no {needed!r}. Is it another kind of optimizer's?")
-                is_flat = state[needed].shape == (param.numel(),) != param.shape  # as some clients keep it
+                is_flat = getattr(state[needed], "shape", None) == (param.numel(),) != param.shape  # as some keep it
                 model = param.detach().new_empty(param.numel()) if is_flat and not is_dtensor(param) else param
-                state[needed] = _fitted(f"{name}[{needed!r}]", state[needed], owner, model)
-                state[needed] = _copy_like(model, state[needed], dtype_for(param, state[needed].dtype))
+                value = _fitted(f"{name}[{needed!r}]", state[needed], owner, model)
+                state[needed] = copy_like(model, value, dtype_for(param, group, value.dtype))
             for other in state.keys() - set(keys):
-                value = state[other]
-                state[other] = value.to(param.device, copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+                state[other] = _read_other(f"{name}[{other!r}]", other, state[other], param, group)
             states[param] = state
     return {**unclaimed, **states}
 
 
-def _copy_like(model: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
+def _read_other(name: str, key: str, value: Any, param: Tensor, group: Group) -> Any:
+    # A buffer outlives a momentum that was set to zero, and so does AMSGrad's maximum.
+    idle = {"momentum_buffer": "nesterov", "max_exp_avg_sq": "amsgrad"}.get(key, "") in group
+    if key in _TELLING_STATE and not idle:
+        raise ValueError(f"{name} is not state of this optimizer. Is it another kind of optimizer's?")
+    if isinstance(value, Tensor) and value.device.type == "meta" != param.device.type:
+        raise ValueError(f"{name} is on the meta device, so it has no values.")
+    if key == COUNT_KEY:
+        if not (is_number(value) and float(value) >= 0):
+            raise ValueError(f"{name} is {value!r}, not a count.")
+        return torch.tensor(float(value), dtype=torch.float32, device="cpu")
+    return value.to(param.device, copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+
+
+def copy_like(model: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
     value = value.detach() if value.layout is torch.strided else value.to_dense()
     return torch.empty_like(model.detach(), dtype=dtype).copy_(value)
 
 
-def read_masters(saved: Mapping[str, Any], groups: Sequence[Group]) -> list[list[Tensor | None]]:
-    """For each group and parameter, the saved master or None."""
-    masters: list[list[Tensor | None]] = []
+def read_masters(saved: Mapping[str, Any], groups: Sequence[Group], live: Callable[[Tensor], Any]) -> dict[Tensor, Tensor]:
+    """The saved masters by parameter, checked and not yet copied. `live` gives a parameter's present master."""
+    masters = {}
     for index, (theirs, ours) in enumerate(zip(saved["param_groups"], groups)):
         listed = dict(enumerate(saved[MASTERS_KEY][index])) if index < len(saved.get(MASTERS_KEY, ())) else {}
-        masters.append([])
         for position, (key, param) in enumerate(zip(theirs["params"], ours["params"])):
             name, master = f"state_dict[{MASTERS_KEY!r}][{index}][{position}]", listed.get(position)
-            if master is None:
-                name, master = (
-                    f"state_dict['state'][{key!r}][{MASTER_KEY!r}]",
-                    saved["state"].get(key, {}).get(MASTER_KEY),
-                )
-            masters[-1].append(
-                None if master is None else _fitted(name, master, parameter_name(index, position), param)
-            )
+            state = saved["state"].get(key, {})
+            state_key = "param" if "format" in saved else MASTER_KEY  # the former is DistributedFusedAdam's
+            # The list of a state dict that was never copied follows the optimizer through a load. Its states do not.
+            if master is None or (master is live(param) and state_key in state):
+                name, master = f"state_dict['state'][{key!r}][{state_key!r}]", state.get(state_key)
+            if master is not None:
+                masters[param] = _fitted(name, master, parameter_name(index, position), param)
     return masters
 
 
-def repeat_masters_in_states(saved: dict[str, Any]) -> None:
-    """torch.distributed.checkpoint keeps only the states and the groups. The live states stay as clients know them."""
-    for group, masters in zip(saved["param_groups"], saved[MASTERS_KEY]):
-        for key, master in zip(group["params"], masters):
-            if master is not None and saved["state"].get(key):
-                saved["state"][key] = {**saved["state"][key], MASTER_KEY: master}
-
-
-def warn_of_dropped_masters(
-    saved: Mapping[str, Any],
-    groups: Sequence[Group],
-    masters: Sequence[Sequence[Tensor | None]],
-    wanted: Callable[[Tensor], bool],
-) -> None:
-    """Names in place of indices show torch.distributed.checkpoint, which unflattens only the keys of live states."""
-    dropped = [
-        key
-        for theirs, ours, values in zip(saved["param_groups"], groups, masters)
-        for key, param, master in zip(theirs["params"], ours["params"], values)
-        if master is None and isinstance(key, str) and saved["state"].get(key)
-        if param.dtype in HALVES and wanted(param)
-    ]
-    if dropped:
-        warnings.warn(
-            f"The checkpoint brings no master weights for {len(dropped)} parameters, such as {dropped[0]!r}, so these "
-            "start from the 16-bit weights. With flatten_optimizer_state_dict, torch loads only those of DTensors.",
-            stacklevel=3,
-        )
-
-
-def require_shape(name: str, value: Tensor, owner: str, model: Tensor) -> None:
+def require_shape(name: str, value: Any, owner: str, model: Tensor) -> None:
+    if not isinstance(value, Tensor):
+        raise ValueError(f"{name} is a {type(value).__name__}, not a tensor.")
+    if value.device.type == "meta" != model.device.type:
+        raise ValueError(f"{name} is on the meta device, so it has no values.")
     if value.shape != model.shape:
         raise ValueError(f"{name} has shape {tuple(value.shape)}, but {owner} has shape {tuple(model.shape)}.")
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from apogee.ops import amp_c_updates
-from apogee.optim._base import FusedOptimizer, Params
-from apogee.optim._cohort import Cohort
-from apogee.portable import adagrad
-from apogee.runtime.rules import AdagradRule, GradControl, Scalar
+from typing import Any
+
+from apogee._multi_tensor import formulas
+from apogee._multi_tensor.update import Update
+from apogee._runtime.tensors import Scalar
+from apogee.optim._apex import ApexOptimizer, ExtensionFunction
+from apogee.optim._groups import Group, Params
 
 
-class FusedAdagrad(FusedOptimizer):
+class FusedAdagrad(ApexOptimizer):
     """Adagrad, with no decay of the rate. The sums of 16-bit parameters are float32.
 
         g = g + weight_decay * p
@@ -20,11 +22,10 @@ class FusedAdagrad(FusedOptimizer):
     """
 
     _STATE_KEYS = ("sum",)
-    _SETTINGS = ("adagrad_w_mode",)
-    _COUNTS_STEPS = False
+    _MODES = ("adagrad_w_mode",)
 
     adagrad_w_mode = 0
-    multi_tensor_adagrad = staticmethod(amp_c_updates.multi_tensor_adagrad)
+    multi_tensor_adagrad = ExtensionFunction("multi_tensor_adagrad")
 
     def __init__(
         self,
@@ -38,7 +39,18 @@ class FusedAdagrad(FusedOptimizer):
         self.adagrad_w_mode, self.set_grad_none = int(bool(adagrad_w_mode)), set_grad_none
         super().__init__(params, dict(lr=lr, eps=eps, weight_decay=weight_decay))
 
-    def _update_cohort(self, cohort: Cohort, control: GradControl) -> None:
-        group = cohort.group
-        rule = AdagradRule(group["lr"], group["eps"], group["weight_decay"], bool(self.adagrad_w_mode))
-        cohort.plan.run(adagrad.update, rule)
+    def _rule(self, group: Group) -> tuple[Update, dict[str, Any]]:
+        settings = {key: group[key] for key in ("lr", "eps", "weight_decay")}
+        return Update(formulas.adagrad), dict(settings, decoupled=bool(self._setting(group, "adagrad_w_mode")))
+
+    def _counts_steps(self, group: Group) -> bool:
+        return False
+
+    def _uses_count(self, group: Group) -> bool:
+        return False
+
+    def _has_group_step(self, group: Group) -> bool:
+        return self._is_lean(group)  # for the random bits alone
+
+    def _counts_on_device(self, group: Group, may_skip: bool) -> bool:
+        return True

@@ -2,31 +2,49 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor
 
-from apogee.ops import amp_c_scaling, amp_c_updates, lamb
-from apogee.optim._base import Closure, FusedOptimizer, Params, refuse_amsgrad
-from apogee.optim._cohort import Cohort, Group
-from apogee.runtime.rules import GradControl, LambRule, Scalar
+from apogee._multi_tensor import lamb
+from apogee._multi_tensor.plan import Plan, Work
+from apogee._multi_tensor.update import Control, Counting
+from apogee._runtime.tensors import HALVES, Scalar
+from apogee.optim._apex import ApexOptimizer, ExtensionFunction
+from apogee.optim._groups import Closure, Group, Params, refuse_amsgrad
+from apogee.optim._kept_step import Cohort
 
 
-class _Lamb(FusedOptimizer):
+class _Lamb(ApexOptimizer):
     _STATE_KEYS = ("exp_avg", "exp_avg_sq")
-    _SETTINGS: ClassVar[tuple[str, ...]] = ("adam_w_mode", "use_nvlamb")
+    _MODES = ("adam_w_mode", "use_nvlamb")
+    _MARK = "grad_averaging"
 
     _always_measures = True
     adam_w_mode = 1
     use_nvlamb = False
-    multi_tensor_l2norm = staticmethod(amp_c_scaling.multi_tensor_l2norm)
+    multi_tensor_l2norm = ExtensionFunction("multi_tensor_l2norm")
 
-    def _update_cohort(self, cohort: Cohort, control: GradControl) -> None:
-        assert self.grad_norm is not None
-        rule = self._moment_rule(cohort.group, bool(self.adam_w_mode), cohort.group["grad_averaging"])
-        clipping = LambRule(self.grad_norm, self.defaults["max_grad_norm"] or 0.0, bool(self.use_nvlamb))
-        lamb.update(cohort.plan, rule, clipping, control)
+    def _limit(self, group: Group) -> None:
+        """LAMB's clipping is part of its formula, and no one-pass step."""
+
+    def _begin_groups(self, may_skip: bool) -> dict[int, Any]:
+        limit = self.defaults["max_grad_norm"]  # the only one that Apex reads, so its clients change it here
+        if vars(self).setdefault("_default_limit", limit) is not limit:
+            self.max_grad_norm = self._default_limit = limit
+        return super()._begin_groups(may_skip)
+
+    def add_param_group(self, param_group: Group) -> None:
+        vars(self).setdefault("_default_limit", self.defaults["max_grad_norm"])
+        super().add_param_group(param_group)
+
+    def _prepare(self, cohort: Cohort, plan: Plan, lr: Any, control: Control, counting: Counting) -> Sequence[Work]:
+        group, limit = cohort.group, cohort.group["max_grad_norm"]
+        settings = self._moment_settings(group, self._setting(group, "adam_w_mode"))
+        settings.update(lr=lr, grad_norm=control.norm, max_grad_norm=0.0 if limit is None else limit)
+        settings.update(grad_averaging=bool(group["grad_averaging"]), always_adapt=bool(self._setting(group, "use_nvlamb")))
+        return lamb.prepare(plan, cohort.extras, settings, control, counting)
 
 
 class FusedLAMB(_Lamb):
@@ -39,7 +57,7 @@ class FusedLAMB(_Lamb):
     The moments of 16-bit parameters are float32.
     """
 
-    multi_tensor_lamb = staticmethod(amp_c_updates.multi_tensor_lamb)
+    multi_tensor_lamb = ExtensionFunction("multi_tensor_lamb")
 
     def __init__(
         self,
@@ -73,14 +91,13 @@ class FusedMixedPrecisionLamb(_Lamb):
     inf or NaN is skipped, with or without a scaler.
     """
 
-    _SETTINGS = (*_Lamb._SETTINGS, "reduced_precision_dtype")
+    _SETTINGS = ("reduced_precision_dtype",)
     _SPARSE_ERROR = _SparseGradientError
 
-    _device_keys = ("lr", "step")
-    _step_supports_amp_scaling = True
+    capturable = True
     set_grad_none = False
     reduced_precision_dtype: torch.dtype | None = None
-    multi_tensor_lamb = staticmethod(amp_c_updates.multi_tensor_lamb_mp)
+    multi_tensor_lamb = ExtensionFunction("multi_tensor_lamb_mp")
 
     def __init__(
         self,
@@ -104,25 +121,24 @@ class FusedMixedPrecisionLamb(_Lamb):
         adam = dict(lr=lr, step=step, bias_correction=bias_correction, betas=betas, eps=eps, weight_decay=weight_decay)
         super().__init__(params, dict(adam, grad_averaging=grad_averaging, max_grad_norm=max_grad_norm))
 
-    @property
-    def _uses_masters(self) -> bool:  # type: ignore[override]
-        return self.reduced_precision_dtype is not None
+    def _setting(self, group: Group, name: str) -> Any:
+        if name == "master_weights" and name not in group:
+            return self.reduced_precision_dtype
+        return super()._setting(group, name)
 
-    def _wants_master(self, param: Tensor) -> bool:
-        return param.dtype is self.reduced_precision_dtype
+    def _wants_master(self, param: Tensor, group: Group) -> bool:
+        setting = self._setting(group, "master_weights")
+        return param.dtype in HALVES and (setting is param.dtype or setting is True)
 
     @property
     def param_groups_full_precision(self) -> list[Group]:
         """Empty until the first step; then one {'params': [...]} for each group, with masters or None."""
-        return self._master_weights.groups
+        return self._master_groups(create=True) if self.state or self._masters.waiting else []
 
     @param_groups_full_precision.setter
     def param_groups_full_precision(self, groups: list[Group]) -> None:
-        self._master_weights.replace(self.param_groups, groups)
+        self._set_master_groups(groups)
 
     def step(self, closure: Closure = None, grad_scaler: Any = None) -> Any:  # type: ignore[override]
         """Update the parameters that have gradients. Returns what `closure` returns."""
-        loss = self._fused_step(closure, grad_scaler)
-        if len(self._master_weights.groups) != len(self.param_groups):
-            self._master_weights.align(self.param_groups, self._wants_master)
-        return loss
+        return self._fused_step(closure, grad_scaler)

@@ -6,14 +6,27 @@ from typing import Any
 
 import torch
 
-from apogee.ops.dispatch import scalar_for
-from apogee.ops.plan import Plan
-from apogee.ops.vector_norm import home_device, row_squares
-from apogee.optim._base import Closure, run_closure
-from apogee.optim._cohort import Group, parameter_name
-from apogee.portable import scale
-from apogee.runtime import versions
-from apogee.runtime.rules import PerTensor
+from apogee._multi_tensor.plan import Plan
+from apogee._multi_tensor.tracing import PerRow, Rows
+from apogee._multi_tensor.values import Value, where
+from apogee._runtime import versions
+from apogee.optim._groups import Closure, Group, parameter_name, run_closure
+
+
+def _measure(rows: Rows) -> None:
+    for column in rows:
+        rows.total(column.load())
+
+
+def _adapt(
+    rows: Rows, grad_squares: Value, param_squares: Value, lr: Value, decay: Value, trust: Value, eps: Value, clip: bool
+) -> None:
+    grads, params = rows
+    grad_norm, param_norm = grad_squares.sqrt(), param_squares.sqrt()
+    rate = trust * param_norm / (grad_norm + decay * param_norm + eps)
+    rate = (rate / lr).clamp(max=1.0) if clip else rate
+    idle = (param_norm == 0) | (grad_norm == 0)
+    grads.store(where(idle, 1.0, rate) * grads.load() + where(idle, 0.0, rate * decay) * params.load())
 
 
 class LARC(torch.optim.Optimizer):
@@ -88,16 +101,10 @@ class LARC(torch.optim.Optimizer):
         return loss
 
     def _adapt(self, group: Group, plan: Plan) -> None:
-        device = home_device(plan)
-        grad_norms, param_norms = (row_squares(Plan([tensors]), device).sqrt() for tensors in plan.lists)
-        lr, decay = (scalar_for(value, device, kernel=False) for value in (group["lr"], group.get("weight_decay", 0)))
-        rates = self.trust_coefficient * param_norms / (grad_norms + decay * param_norms + self.eps)
-        if self.clip:
-            rates = (rates / lr).clamp(max=1.0)
-        idle = (param_norms == 0) | (grad_norms == 0)
-        plan.run(
-            scale.axpby, PerTensor(rates.masked_fill(idle, 1.0)), PerTensor((rates * decay).masked_fill(idle, 0.0))
-        )
+        # A plan that writes nothing may add up the terms of a gradient that is still a sum over ranks.
+        squares = (plan if plan.spread is None else Plan(plan.lists)).run(_measure)
+        settings = (group["lr"], group.get("weight_decay", 0), self.trust_coefficient, self.eps, bool(self.clip))
+        plan.run(_adapt, *map(PerRow, squares), *settings)
         versions.mark_written(plan.lists[0])
 
 

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
-from typing import Any, Hashable, List, Mapping, Sequence, Tuple
+import functools
+from typing import Any, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from apogee.ops import amp_c_updates, novograd
-from apogee.optim._base import FusedOptimizer, Params, refuse_amsgrad
-from apogee.optim._cohort import Cohort, Group, Members, State
-from apogee.runtime.rules import GradControl, Scalar
-from apogee.runtime.table import index_tensor
-from apogee.runtime.tensors import compute_dtype
+from apogee._multi_tensor import formulas, jobs
+from apogee._multi_tensor.plan import Plan, Work
+from apogee._multi_tensor.table import index_tensor
+from apogee._multi_tensor.tracing import PerRow
+from apogee._multi_tensor.update import Control, Counting, Update
+from apogee._runtime.tensors import Scalar, compute_dtype, to_device
+from apogee.optim._apex import ApexOptimizer, ExtensionFunction
+from apogee.optim._counts import gather
+from apogee.optim._groups import Group, Params, State, identical, refuse_amsgrad
+from apogee.optim._kept_step import Bound, Cohort
 
-Owners = List[Tuple[int, Tensor]]  # the position and the parameter behind each entry of a vector
+NORM_KEY = "grad_norm"  # in each parameter's state: a view of its entry in the group's vectors
+_VECTORS_KEY = "exp_avg_sq"
+_NOT_STARTED = -1.0
+_NOVOGRAD = Update(formulas.novograd, takes_step=True)
 
 
-class FusedNovoGrad(FusedOptimizer):
+class FusedNovoGrad(ApexOptimizer):
     """NovoGrad: momentum on gradients that are divided by one running norm for each tensor.
 
         n = sqrt(beta2 * n^2 + (1 - beta2) * |g|^2)
@@ -34,10 +42,11 @@ class FusedNovoGrad(FusedOptimizer):
     """
 
     _STATE_KEYS = ("exp_avg",)
-    _SETTINGS = ("moment_mode", "_norm_owners")
+    _MODES = ("moment_mode",)
+    _MARK = "norm_type"
 
     moment_mode = 1
-    multi_tensor_novograd = staticmethod(amp_c_updates.multi_tensor_novograd)
+    multi_tensor_novograd = ExtensionFunction("multi_tensor_novograd")
 
     def __init__(
         self,
@@ -59,113 +68,120 @@ class FusedNovoGrad(FusedOptimizer):
         adam = dict(lr=lr, bias_correction=bias_correction, betas=betas, eps=eps, weight_decay=weight_decay)
         super().__init__(params, dict(adam, grad_averaging=grad_averaging, norm_type=norm_type, init_zero=init_zero))
 
-    @property
-    def _owners(self) -> dict[int, tuple[Any, list[Owners]]]:
-        """For each group's index: its list of vectors, and their owners."""
-        return vars(self).setdefault("_norm_owners", {})
+    def _start_afresh(self) -> None:
+        super()._start_afresh()
+        self._norms: dict[int, _Norms] = {}  # by the id of the group
 
-    def _state_dtype(self, weight: Tensor) -> torch.dtype:
-        return weight.dtype
+    def _default_state_dtype(self, weight: torch.dtype) -> torch.dtype:
+        return weight
 
-    def _cohort_tags(self, index: int, members: Members, fresh: Mapping[Tensor, State]) -> Sequence[Hashable]:
-        """Each parameter's slot, and the positions of the parameters whose norms that slot's vector holds so far."""
-        group = self.param_groups[index]
-        if group["norm_type"] not in (0, 2):
-            raise RuntimeError(
-                f"FusedNovoGrad only support l2/inf norm now. param_groups[{index}]['norm_type'] is "
-                f"{group['norm_type']!r}; pass 2, or 0 for the largest magnitude."
-            )
-        vectors, owners = self._owners.get(index, (None, []))
-        if vectors is None or vectors is not group.get("exp_avg_sq"):
-            owners = _infer_owners(index, group, self.state, RuntimeError)
-        if any(_slot_of(param) != number for number in range(2) for _, param in owners[number]):
-            owners = _refile(group["exp_avg_sq"], owners)
-            self._owners[index] = (group["exp_avg_sq"], owners)
-        tags = [_Slot(number, _locate(number, owners[number], group, self.state), owners) for number in range(2)]
-        return [tags[_slot_of(param)] for param in members.params]
+    def _tag(self, param: Tensor) -> int:
+        return _slot_of(param)
 
-    def _update_cohort(self, cohort: Cohort, control: GradControl) -> None:
-        group, slot, positions = cohort.group, cohort.tag, list(cohort.members.positions)
-        device, maximum = group["params"][0].device, group["norm_type"] == 0
-        totals = novograd.measure(cohort.plan, device, maximum)
-        vectors = group.setdefault("exp_avg_sq", [torch.zeros(0, dtype=torch.float32, device=device) for _ in range(2)])
-        rule = self._moment_rule(group, bool(self.moment_mode), group["grad_averaging"])
-        source = {position: row for row, position in enumerate([*positions, *slot.positions]) if position is not None}
-        slot.owners[slot.number] = [(position, group["params"][position]) for position in sorted(source)]
-        self._owners[cohort.group_index] = (vectors, slot.owners)
-        if positions == slot.positions:
-            novograd.update(cohort.plan, rule, vectors[slot.number], totals, maximum)
-            return
-        # Some parameters are new or have no gradient: line the known norms up with first norms, and select.
-        first = torch.zeros_like(totals) if group["init_zero"] else totals if maximum else totals.sqrt()
-        known = vectors[slot.number]
-        pool = torch.cat([part.to(device, compute_dtype([first.dtype, known.dtype])) for part in (first, known)])
-        used = index_tensor([source[position] for position in positions], device)
-        norms = pool[used]
-        novograd.update(cohort.plan, rule, norms, totals, maximum)
-        vectors[slot.number] = pool.index_copy_(0, used, norms)[
-            index_tensor([source[p] for p in sorted(source)], device)
-        ]
+    def _bind(self, may_skip: bool) -> Bound:
+        for index, group in enumerate(self.param_groups):
+            if group["norm_type"] not in (0, 2):
+                raise RuntimeError(
+                    f"FusedNovoGrad only support l2/inf norm now. param_groups[{index}]['norm_type'] is "
+                    f"{group['norm_type']!r}; pass 2, or 0 for the largest magnitude."
+                )
+            known = self._norms.get(id(group))
+            if known is None or not known.is_shown():  # vectors from elsewhere, as from a pickle of Apex's
+                _deal_out(index, group, self.state, RuntimeError, overrule=known is not None and known.is_held(self.state))
+        kept, bound = self._kept, super()._bind(may_skip)
+        if kept is not self._kept or not all(each.is_shown() and each.is_held(self.state) for each in self._norms.values()):
+            self._kept, kept = None, self._kept  # so that a step which fails here starts over
+            self._file_norms({id(param) for cohort, _ in bound for param in cohort.params})
+            self._kept = kept
+        return bound
 
-    def _adapt_loaded(self, groups: list[Group], states: dict[Any, State]) -> None:
+    def _file_norms(self, stepping: set[int]) -> None:
+        known, self._norms = self._norms, {}
+        for group in self.param_groups:
+            params = dict.fromkeys(group["params"])
+            owners = [param for param in params if id(param) in stepping or NORM_KEY in self.state.get(param, ())]
+            if owners or _VECTORS_KEY in group:
+                self._norms[id(group)] = _Norms(group, owners, self.state, self._device_of(group), known.get(id(group)))
+
+    def _prepare(self, cohort: Cohort, plan: Plan, lr: Any, control: Control, counting: Counting) -> Sequence[Work]:
+        group, norms, largest = cohort.group, self._norms[id(cohort.group)], cohort.group["norm_type"] == 0
+        vector = norms.vectors[_slot_of(cohort.params[0])]
+        entries = list(map(norms.entry_of.__getitem__, map(id, cohort.params)))
+        running, totals = to_device(vector, cohort.device), plan.prepare(jobs.measure, control.scale, largest)
+        settings = self._moment_settings(group, self._setting(group, "moment_mode"))
+        settings.update(lr=lr, grad_averaging=bool(group["grad_averaging"]), starts_at_zero=bool(group["init_zero"]))
+        settings.update(largest=largest, flag=None, total=PerRow(totals.totals[0]))
+        settings.update(running=PerRow(running, index_tensor(entries, cohort.device)))
+        if control.limit is not None:
+            raise ValueError("FusedNovoGrad divides each gradient by its own norm, and takes no max_grad_norm.")
+        work = [totals, _NOVOGRAD._replace(extras=cohort.extras).prepare(plan, settings, control, counting)]
+        return work if running is vector else [*work, functools.partial(_bring_back, vector, running, entries)]
+
+    def _adapt_states(self, saved: Mapping[str, Any], groups: list[Group], states: dict[Any, State]) -> None:
+        super()._adapt_states(saved, groups, states)
         for index, group in enumerate(groups):
-            _infer_owners(index, group, states, ValueError)
-            if "exp_avg_sq" in group and group["params"]:
-                group["exp_avg_sq"] = [vector.to(group["params"][0].device) for vector in group["exp_avg_sq"]]
+            _deal_out(index, group, states, ValueError, overrule=False)
 
-
-class _Slot:
-    """One of a group's two vectors. `positions` says whose norm each entry is; None if nobody's any more."""
-
-    def __init__(self, number: int, positions: list[int | None], owners: list[Owners]) -> None:
-        self.number, self.positions, self.owners = number, positions, owners
+    def _after_load(self, saved: Mapping[str, Any]) -> None:
+        super()._after_load(saved)
+        self._file_norms(set())
 
 
 def _slot_of(param: Tensor) -> int:
     return 0 if param.element_size() == 2 else 1
 
 
-def _has_state(param: Tensor, states: Mapping[Tensor, State]) -> bool:
-    return states.get(param, {}).get("exp_avg") is not None
+def _bring_back(vector: Tensor, copy: Tensor, entries: list[int]) -> None:
+    index = index_tensor(entries, vector.device)
+    vector.index_copy_(0, index, to_device(copy, vector.device).index_select(0, index))
 
 
-def _locate(number: int, owners: Owners, group: Group, states: Mapping[Tensor, State]) -> list[int | None]:
-    """Where the owners are now. One that was replaced, as by a master, leaves its norm to its successor."""
-    now = {id(param): position for position, param in enumerate(group["params"])}
-    known = {id(param) for _, param in owners}
-    found: list[int | None] = []
-    for position, owner in owners:
-        position = now.get(id(owner), position)
-        heir = group["params"][position] if position < len(group["params"]) else None
-        inherits = heir is not None and (heir is owner or id(heir) not in known)
-        found.append(position if inherits and _slot_of(heir) == number and _has_state(heir, states) else None)  # type: ignore[arg-type]
-    return found
+class _Norms:
+    """A group's two vectors, built from its parameters' states. They stay in place while the owners do."""
+
+    def __init__(
+        self, group: Group, owners: list[Tensor], states: dict[Any, State], device: torch.device, earlier: _Norms | None
+    ) -> None:
+        slots = [[param for param in owners if _slot_of(param) == slot] for slot in range(2)]
+        self._group, self._owners = group, slots[0] + slots[1]
+        self.entry_of = {id(param): entry for params in slots for entry, param in enumerate(params)}
+        self.vectors = [
+            gather([states[p].get(NORM_KEY, _NOT_STARTED) for p in params], device, compute_dtype(p.dtype for p in params))
+            for params in slots
+        ]
+        forms = [(vector.shape, vector.dtype, vector.device) for vector in self.vectors]
+        if earlier is not None and identical(earlier._owners, self._owners) and earlier._forms == forms:
+            self.vectors = [held.copy_(new) for held, new in zip(earlier.vectors, self.vectors)]
+        self._forms, self._views = forms, [view for vector in self.vectors for view in vector.unbind()]
+        for param, view in zip(self._owners, self._views):
+            states[param][NORM_KEY] = view
+        group[_VECTORS_KEY] = list(self.vectors)
+
+    def is_shown(self) -> bool:
+        return identical(self._group.get(_VECTORS_KEY, ()), self.vectors)
+
+    def is_held(self, states: Mapping[Tensor, State]) -> bool:
+        return identical([states.get(param, {}).get(NORM_KEY) for param in self._owners], self._views)
 
 
-def _refile(vectors: list[Tensor], owners: list[Owners]) -> list[Owners]:
-    """Move the norms of parameters whose dtype has changed to the other vector."""
-    pool, everyone = torch.cat(vectors), owners[0] + owners[1]
-    rows = sorted(range(len(everyone)), key=lambda row: everyone[row][0])
-    chosen = [[row for row in rows if _slot_of(everyone[row][1]) == number] for number in range(2)]
-    vectors[:] = [pool[each] for each in chosen]
-    return [[everyone[row] for row in each] for each in chosen]
+def _deal_out(index: int, group: Group, states: Mapping[Any, State], error: type[Exception], overrule: bool) -> None:
+    """Give each parameter its entry of the group's vectors, which are for those with state, in order.
 
-
-def _infer_owners(index: int, group: Group, states: Mapping[Tensor, State], error: type[Exception]) -> list[Owners]:
-    """For vectors that come from a checkpoint: their entries are for the parameters with state, in order."""
-    owners: list[Owners] = [[], []]
-    if "exp_avg_sq" not in group:
-        return owners
-    for position, param in enumerate(group["params"]):
-        if _has_state(param, states):
-            owners[_slot_of(param)].append((position, param))
-    sizes = [len(vector) for vector in group["exp_avg_sq"]]
-    everyone = sorted(owners[0] + owners[1], key=lambda owner: owner[0])
+    Norms that stand in the states already are left alone, unless the vectors are to `overrule` them.
+    """
+    everyone = [param for param in dict.fromkeys(group["params"]) if states.get(param, {}).get("exp_avg") is not None]
+    with_norms = [param for param in everyone if NORM_KEY in states[param]]
+    if _VECTORS_KEY not in group or not everyone or (with_norms and not overrule):
+        return
+    everyone, sizes = with_norms or everyone, [len(vector) for vector in group[_VECTORS_KEY]]
+    slots = [[param for param in everyone if _slot_of(param) == slot] for slot in range(2)]
     if sorted(sizes) == [0, len(everyone)]:  # all in one vector, whatever their dtypes are by now
-        return [everyone if size else [] for size in sizes]
-    if sizes != [len(slot) for slot in owners]:
+        slots = [everyone if size else [] for size in sizes]
+    if sizes != [len(slot) for slot in slots]:
         raise error(
             f"param_groups[{index}]['exp_avg_sq'] has {sizes} norms for 16-bit and wider parameters, "
-            f"but {[len(slot) for slot in owners]} such parameters have state."
+            f"but {[len(slot) for slot in slots]} such parameters have state."
         )
-    return owners
+    for params, vector in zip(slots, group[_VECTORS_KEY]):
+        for param, norm in zip(params, vector):
+            states[param][NORM_KEY] = norm

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from apogee.runtime.tensors import compute_dtype
+from apogee._runtime.tensors import compute_dtype
 
 
 def values_per_channel(x: Tensor) -> int:

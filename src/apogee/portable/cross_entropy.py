@@ -8,7 +8,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from apogee.runtime.tensors import compute_dtype
+from apogee._runtime.tensors import compute_dtype
 
 
 def _padded(labels: Tensor, padding: int | None) -> Tensor:

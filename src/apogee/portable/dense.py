@@ -8,8 +8,8 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from apogee.runtime.tensors import HALVES
-from apogee.runtime.versions import TORCH
+from apogee._runtime.tensors import HALVES
+from apogee._runtime.versions import TORCH
 
 NONE, RELU, SIGMOID, GELU = range(4)  # the first three are Apex's codes
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from apogee.runtime.tensors import compute_dtype
+from apogee._runtime.tensors import compute_dtype
 
 IGNORED = -2  # the target of a row that counts for nothing; -1 makes every class a negative
 

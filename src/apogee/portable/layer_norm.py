@@ -10,8 +10,8 @@ from typing import List, Optional, Sequence, Tuple
 import torch
 from torch import Tensor
 
-from apogee.runtime.tensors import is_plain
-from apogee.runtime.versions import is_compiling
+from apogee._runtime.tensors import is_plain
+from apogee._runtime.versions import is_compiling
 
 
 def normalize(

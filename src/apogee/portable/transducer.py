@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from apogee._runtime.tensors import compute_dtype
 from apogee.portable.transducer_cells import coordinates, fitting_offsets, inside, packed_rows
-from apogee.runtime.tensors import compute_dtype
 
 
 def _cells(f_len: Tensor, y_len: Tensor, offsets: Tensor | None, rows: int, frames: int, positions: int) -> tuple:

@@ -10,8 +10,8 @@ from math import nan
 import torch
 from torch import Tensor
 
+from apogee._runtime.tensors import compute_dtype
 from apogee.portable.transducer_cells import fitting_offsets, inside, packed_rows
-from apogee.runtime.tensors import compute_dtype
 
 
 def _in_range(f_len: Tensor, g_len: Tensor, offsets: Tensor | None, rows: int, frames: int, positions: int) -> Tensor:

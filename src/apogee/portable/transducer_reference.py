@@ -7,7 +7,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from apogee.runtime.tensors import compute_dtype
+from apogee._runtime.tensors import compute_dtype
 
 
 def _either(paths: list[Tensor]) -> Tensor:

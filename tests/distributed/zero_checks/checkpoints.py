@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 
-from apogee.runtime.versions import TORCH
+from apogee._runtime.versions import TORCH
 from support.compare import BF16, F16, F32, assert_same, snapshot
 from zero_checks.common import KEYS, SHAPES, build, make_params, train
 from zero_checks.storage import REMAINDERS, nearest_bfloat16

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
-from apogee.runtime.versions import TORCH
+from apogee._runtime.versions import TORCH
 from support import formulas
 from support.compare import assert_rounded, assert_same, snapshot
 from support.machine import grad_scaler

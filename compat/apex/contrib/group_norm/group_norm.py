@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apogee._runtime.versions import HAS_CUSTOM_OPS
 from apogee.nn.group_norm import GroupNorm, get_cc_and_sm_count
 from apogee.ops import group_norm as _ops
-from apogee.runtime.versions import HAS_CUSTOM_OPS
 
 
 def _checked_silu(x: Tensor, G: int, weight: Tensor, bias: Tensor, act: str | None, passes: int = 1) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 import torch
 
-from apogee.runtime.versions import TORCH
+from apogee._runtime.versions import TORCH
 
 _TRACED_TENSORS = ("FakeTensor", "FunctionalTensor")
 _LOWERING_MODULES = (

@@ -8,10 +8,10 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
+from apogee._runtime.versions import TORCH
 from apogee.amp._casts.compilers import script_as
 from apogee.amp._casts.convert import call_cast, holds, is_covered, log_cast, rebuilt
 from apogee.amp._casts.switch import switch, thread
-from apogee.runtime.versions import TORCH
 
 Function = Callable[..., Any]
 Rule = Callable[[Function], Function]

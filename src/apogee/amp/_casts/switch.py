@@ -8,7 +8,7 @@ from typing import Iterator
 
 import torch
 
-from apogee.runtime.versions import eager_only, is_compiling
+from apogee._runtime.versions import eager_only, is_compiling
 
 
 class Switch:

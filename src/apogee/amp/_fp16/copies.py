@@ -7,9 +7,9 @@ from typing import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from apogee.ops.plan import Plan
-from apogee.portable import scale
-from apogee.runtime.versions import mark_written
+from apogee._multi_tensor import jobs
+from apogee._multi_tensor.plan import Plan
+from apogee._runtime.versions import mark_written
 
 
 def make_master(param: Tensor) -> Tensor:
@@ -91,5 +91,5 @@ def _pieces(flat: Tensor, params: Sequence[Tensor]) -> list[Tensor]:
 def _copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
     if targets:
         sources = [x if x.device == y.device else x.detach().to(y.device) for x, y in zip(sources, targets)]
-        Plan([sources, targets], written=[1], sparse=[0, 1]).run(scale.scale, 1.0)
+        Plan([sources, targets], written=[1], sparse=[0, 1]).run(jobs.scale, 1.0)
         mark_written(targets)

@@ -7,12 +7,9 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from apogee.amp._fp16.copies import make_master, master_params_to_model_params
-from apogee.ops.plan import Plan
+from apogee._runtime.tensors import HALVES
+from apogee.amp._stand_ins import StandIns
 from apogee.optim._checkpoint import require_shape
-from apogee.portable import scale
-
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 class MasterLists:
@@ -26,8 +23,8 @@ class MasterLists:
         self.all_fp16_params: list[Tensor] = []
         self.all_fp32_from_fp16_params: list[Tensor] = []
         self.all_fp32_from_fp32_params: list[Tensor] = []
-        self._owners: dict[int, Tensor] = {}  # the model's parameter, by the id of the tensor that is optimized
-        self._versions: dict[int, int] = {}  # of each 16-bit parameter, when its master was last known to be right
+        self._stand_ins = StandIns()
+        self._seen: dict[int, Tensor] = {}  # the tensors that are optimized, by id
         self._adopt_parameters()
 
     def maybe_print(self, msg: str) -> None:
@@ -36,14 +33,20 @@ class MasterLists:
 
     def _adopt_parameters(self) -> None:
         """Take in the trainable parameters not yet seen: all at first, later those that were unfrozen or added."""
-        groups, owners = self.optimizer.param_groups, self._owners
-        new = [p for group in groups for p in group["params"] if id(p) not in owners and p.requires_grad]
+        groups = self.optimizer.param_groups
+        new = [p for group in groups for p in group["params"] if id(p) not in self._seen and p.requires_grad]
         if not new and len(groups) == len(self.fp16_groups):
             return
         for param in new:
-            if param.dtype not in (*_HALVES, torch.float32):
+            if param.dtype not in (*HALVES, torch.float32):
                 raise TypeError(f"Wrapped parameters must be float32, float16 or bfloat16. Received {param.type()}")
-        replacements = {id(param): self._replacement(param) for param in dict.fromkeys(new)}
+        replacements = {id(param): param for param in new}
+        halves = [param for param in replacements.values() if param.dtype in HALVES]
+        for param, master in zip(halves, self._stand_ins.add(halves)):
+            replacements[id(param)], state = master, self.optimizer.state
+            if param in state:
+                state[master] = {key: _widened(value) for key, value in state.pop(param).items()}
+        self._seen.update({id(param): param for param in replacements.values()})
         for index, group in enumerate(groups):
             self.maybe_print(f"FP16_Optimizer processing param group {index}:")
             for position, param in enumerate(group["params"]):
@@ -52,41 +55,20 @@ class MasterLists:
                     group["params"][position] = replacements[id(param)]
         self._fill_lists()
 
-    def _replacement(self, param: Tensor) -> Tensor:
-        optimized, state = param, self.optimizer.state
-        if param.dtype in _HALVES:
-            optimized = make_master(param)
-            self._versions[id(param)] = param._version
-            if param in state:
-                state[optimized] = {key: _widened(value) for key, value in state.pop(param).items()}
-        self._owners[id(optimized)] = param
-        return optimized
-
     def _fill_lists(self) -> None:
         """In the optimizer's order, so that a checkpoint does not depend on when a parameter was adopted."""
-        owners = self._owners
-        groups = [[p for p in dict.fromkeys(g["params"]) if id(p) in owners] for g in self.optimizer.param_groups]
-        self.fp32_from_fp32_groups[:] = [[p for p in group if owners[id(p)] is p] for group in groups]
-        self.fp32_from_fp16_groups[:] = [[p for p in group if owners[id(p)] is not p] for group in groups]
-        self.fp16_groups[:] = [[owners[id(p)] for p in group] for group in self.fp32_from_fp16_groups]
+        groups = [[p for p in dict.fromkeys(g["params"]) if id(p) in self._seen] for g in self.optimizer.param_groups]
+        self._stand_ins.serve(self.optimizer)
+        weight_of = self._stand_ins.weight_of
+        self.fp32_from_fp32_groups[:] = [[p for p in group if id(p) not in weight_of] for group in groups]
+        self.fp32_from_fp16_groups[:] = [[p for p in group if id(p) in weight_of] for group in groups]
+        self.fp16_groups[:] = [[weight_of[id(p)] for p in group] for group in self.fp32_from_fp16_groups]
         self.all_fp16_params[:] = _joined(self.fp16_groups)
         self.all_fp32_from_fp16_params[:] = _joined(self.fp32_from_fp16_groups)
         self.all_fp32_from_fp32_params[:] = _joined(self.fp32_from_fp32_groups)
 
-    def _follow_model(self) -> None:
-        """Let weights that were loaded or written into the model replace the masters that do not round to them."""
-        pairs = zip(self.all_fp16_params, self.all_fp32_from_fp16_params)
-        written = [(param, master) for param, master in pairs if param._version != self._versions.get(id(param))]
-        if written:
-            Plan(list(zip(*written)), written=[1]).run(scale.refresh_masters)
-            self._trust_masters()
-
-    def _trust_masters(self) -> None:
-        self._versions = {id(param): param._version for param in self.all_fp16_params}
-
     def _master_params_to_model_params(self) -> None:
-        master_params_to_model_params(self.all_fp16_params, self.all_fp32_from_fp16_params)
-        self._trust_masters()
+        self._stand_ins.overwrite_weights()
 
     def _matching_masters(self, saved: Sequence[Sequence[Tensor]]) -> list[Tensor]:
         """The saved masters as one list, once they are known to fit."""
@@ -107,4 +89,4 @@ def _joined(groups: Sequence[Sequence[Tensor]]) -> list[Tensor]:
 
 
 def _widened(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) and value.dtype in _HALVES else value
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALVES else value

@@ -7,14 +7,15 @@ from typing import Any, Callable, Iterable, Mapping, NoReturn
 
 from torch import Tensor
 
+from apogee._multi_tensor import jobs
+from apogee._multi_tensor.plan import Plan
 from apogee.amp._fp16.copies import pair_gradients
 from apogee.amp._fp16.masters import MasterLists
 from apogee.amp._gradients import clear
 from apogee.amp._scaler import LossScaler
+from apogee.amp._stash import note_skipped_step
 from apogee.amp._state import maybe_print
-from apogee.ops.clip import clip_grad_norm_
-from apogee.ops.plan import Plan
-from apogee.portable import scale as scaling
+from apogee.optim._clip import clip_grad_norm_
 
 _SAVED_FLAGS = ("dynamic_loss_scale", "overflow", "first_closure_call_this_step")
 
@@ -81,7 +82,7 @@ class FP16_Optimizer(MasterLists):
         for params, held in zip((self.all_fp16_params, self.all_fp32_from_fp32_params), self._grad_scales or ()):
             grads = _gradients(params) if held != scale else []
             if grads:  # autograd is about to add to them, so they need the same scale
-                Plan([grads], written=[0], sparse=[0]).run(scaling.scale, scale / held)
+                Plan([grads], written=[0], sparse=[0]).run(jobs.scale, scale / held)
         self._grad_scales, self._backward_scale = (scale, scale), scale
         (loss.float() * scale).backward(retain_graph=retain_graph)
         if update_master_grads:
@@ -90,7 +91,6 @@ class FP16_Optimizer(MasterLists):
     def update_master_grads(self) -> None:
         """Give the optimizer unscaled gradients, set `overflow` and adjust a dynamic scale."""
         self._adopt_parameters()
-        self._follow_model()
         scaler, scale = self.loss_scaler, self._backward_scale or self.loss_scale
         scaler.clear_overflow_state()
         halves, masters = pair_gradients(self.all_fp16_params, self.all_fp32_from_fp16_params)
@@ -125,19 +125,18 @@ class FP16_Optimizer(MasterLists):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the masters and the model, unless the gradients overflowed. A closure must call `self.backward`."""
         if self.overflow:
+            note_skipped_step(self.optimizer)
             maybe_print(f"Gradient overflow.  Skipping step, reducing loss scale to {self.loss_scale}")
             return None
         self._adopt_parameters()
-        self._follow_model()
         try:
-            return self.optimizer.step() if closure is None else self.optimizer.step(lambda: self._evaluate(closure))
-        finally:  # a closure can fail after the masters have moved
+            with self._stand_ins.stepping(self.optimizer):
+                return self.optimizer.step() if closure is None else self.optimizer.step(lambda: self._evaluate(closure))
+        finally:
             self.first_closure_call_this_step = True
-            self._master_params_to_model_params()
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
-        if not self.first_closure_call_this_step:
-            self._master_params_to_model_params()
+        self._stand_ins.reconcile()  # the optimizer may have moved the masters
         self.first_closure_call_this_step = False
         while True:
             tried = self.loss_scale
@@ -158,7 +157,7 @@ class FP16_Optimizer(MasterLists):
     def state_dict(self) -> dict[str, Any]:
         """The scaler, the inner optimizer's state and the masters. Save the model's weights beside it."""
         self._adopt_parameters()
-        self._follow_model()
+        self._stand_ins.absorb()
         return {
             "loss_scaler": self.loss_scaler,
             **{name: getattr(self, name) for name in _SAVED_FLAGS},
@@ -176,7 +175,7 @@ class FP16_Optimizer(MasterLists):
         self.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
         for master, value in zip(self.all_fp32_from_fp16_params, values):
             master.detach().copy_(value.detach())
-        self._trust_masters()
+        self._stand_ins.prefer_masters()
         self.loss_scaler = copy.deepcopy(state_dict["loss_scaler"])
         for name in _SAVED_FLAGS:
             setattr(self, name, state_dict[name])

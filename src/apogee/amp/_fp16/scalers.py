@@ -6,8 +6,8 @@ from typing import Any, Iterable, Sequence
 
 from torch import Tensor, nn
 
+from apogee._runtime.tensors import is_expanded
 from apogee.amp import _scaler
-from apogee.runtime.tensors import is_expanded
 
 
 def to_python_float(t: Any) -> Any:

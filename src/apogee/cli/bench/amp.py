@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from apogee import amp, optim
+from apogee._runtime.versions import TORCH
 from apogee.cli.bench.job import Call, Job
 from apogee.cli.bench.models import PARAMETER_LISTS, Shapes
-from apogee.runtime.versions import TORCH
 
 
 def _model(shapes: Shapes, device: torch.device) -> Any:

@@ -8,10 +8,10 @@ from typing import Callable, Iterator, Sequence
 import torch
 from torch import nn
 
+from apogee._runtime.versions import TORCH
 from apogee.cli.bench.job import Call, Job
 from apogee.nn.dense import FusedDense, FusedDenseGeluDense
 from apogee.nn.mlp import MLP
-from apogee.runtime.versions import TORCH
 
 _MLP_SIZES = (480, 1024, 1024, 512, 256, 1)
 Build = Callable[..., nn.Module]

@@ -8,11 +8,11 @@ from typing import Any, Iterator
 import torch
 
 from apogee import optim
+from apogee._runtime.shards import dtensor_module
+from apogee._runtime.versions import TORCH
 from apogee.cli.bench.job import Call, Job
 from apogee.cli.bench.models import PARAMETER_LISTS, Shapes
 from apogee.cli.bench.one_rank import join_one_rank_group
-from apogee.runtime.shards import dtensor_module
-from apogee.runtime.versions import TORCH
 
 _SIZE = "gpt2-124M"
 _ADAMW: dict[str, Any] = dict(lr=1e-4, weight_decay=0.1)

@@ -8,8 +8,8 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from apogee._runtime.versions import TORCH
 from apogee.cli.bench.job import Call, Job
-from apogee.runtime.versions import TORCH
 
 Function = Callable[..., Tensor]
 MakeInputs = Callable[[], Sequence[Any]]

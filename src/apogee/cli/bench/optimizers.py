@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from apogee import optim
+from apogee._runtime.versions import TORCH
 from apogee.cli.bench.job import Call, Job, installed
 from apogee.cli.bench.models import PARAMETER_LISTS, Shapes
-from apogee.runtime.versions import TORCH
 
 Build = Callable[[List[Tensor]], Call]
 

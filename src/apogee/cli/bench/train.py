@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 import apogee
+from apogee._runtime.versions import TORCH
 from apogee.cli.bench.job import Call, Job, installed
 from apogee.nn import FusedRMSNorm
-from apogee.runtime.versions import TORCH
 
 # The example's options for each contender. All but the lean one compute in the same precision.
 _CONTENDERS = {

@@ -8,12 +8,12 @@ from typing import Any, Iterator
 import torch
 from torch import Tensor
 
+from apogee._multi_tensor.update import Control
 from apogee.cli.bench.job import Call, Job
 from apogee.cli.bench.models import PARAMETER_LISTS
 from apogee.cli.bench.one_rank import join_one_rank_group
 from apogee.distributed._zero import DistributedFusedAdam
 from apogee.distributed._zero.update import update_shard
-from apogee.runtime.rules import GradControl
 
 _MODEL = "gpt2-124M"
 _BF16 = dict(param_sync_dtype=torch.bfloat16)
@@ -41,7 +41,7 @@ def _setup(device: torch.device, dtype: torch.dtype, options: dict[str, Any], wh
     if whole:
         return step
     step()
-    buckets, rules, control = optimizer.state["buckets"], optimizer._rules(), GradControl(optimizer._grad_scale)
+    buckets, rules, control = optimizer.state["buckets"], optimizer._rules(), Control(optimizer._grad_scale)
     outgoing = [torch.empty(bucket.shard_size, dtype=bucket.param_sync_dtype, device=device) for bucket in buckets]
 
     def update() -> None:

@@ -10,9 +10,9 @@ import gc
 import torch
 import torch.distributed as dist
 
+from apogee._runtime.versions import TORCH
 from apogee.cli.bench.models import PARAMETER_LISTS
 from apogee.distributed._zero import DistributedFusedAdam
-from apogee.runtime.versions import TORCH
 
 _MODEL, _BUCKET_MB = "resnet50", 10
 _STATE_TENSORS = 4  # the master, two moments, and the reduced gradient

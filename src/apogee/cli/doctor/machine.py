@@ -9,8 +9,9 @@ from typing import Iterator
 import torch
 
 import apogee
+from apogee._runtime import backend, disk_cache
 from apogee.cli.doctor.finding import BROKEN, NOTE, OK, Finding
-from apogee.runtime import backend, toolchain
+from apogee.ops import triton_choice
 
 
 def versions() -> dict[str, str | None]:
@@ -41,18 +42,16 @@ def devices() -> list[torch.device]:
 
 
 def toolchain_findings(devices: list[torch.device]) -> Iterator[Finding]:
-    capable = any(device.type == "cuda" and backend.limitation(device) is None for device in devices)
-    needed = capable and backend.requested() != "portable"
-    for subject, fault, healthy in (
-        ("compiler", toolchain.compiler_fault(), "a C compiler runs, and finds Python.h"),
-        ("cache", toolchain.cache_fault(), "Triton's cache can be written"),
-    ):
-        if fault is None:
-            yield Finding(subject, OK, healthy)
-        else:
-            yield (
-                Finding(subject, BROKEN, fault) if needed else Finding(subject, NOTE, f"for kernels on a GPU, {fault}")
-            )
+    fault = disk_cache.fault()
+    if fault is None:
+        yield Finding("cache", OK, f"compiled kernels are kept in {disk_cache.folder()}")
+    else:
+        yield Finding("cache", NOTE, f"each run compiles its kernels anew, since {fault}")
+    for device in filter(backend.is_nvidia, devices if backend.requested() != "portable" else ()):
+        obstacle = triton_choice.obstacle(device)
+        if obstacle is not None:
+            status = NOTE if triton_choice.limitation(device) else BROKEN
+            yield Finding("triton", status, f"the layers take the portable path on {device}: {obstacle}")
 
 
 def describe(device: torch.device) -> str:
@@ -67,16 +66,14 @@ def choice(device: torch.device) -> tuple[str, str, str]:
     requested = backend.requested()
     if requested == "portable":
         return "portable", OK, "APOGEE_BACKEND asks for it"
+    found = backend.examine(device)
+    if not isinstance(found, str):
+        version, place = ".".join(map(str, found.compiler.version)), found.compiler.location
+        return "kernels", OK, f"NVRTC {version} ({place}) compiles for {found.target}, and a trial kernel is right"
+    reason, status = found, BROKEN if backend.is_nvidia(device) else NOTE
     if device.type == "cpu":
-        if requested == "triton" and backend.interpreting():
-            return "triton", OK, "APOGEE_BACKEND and TRITON_INTERPRET ask for Triton's interpreter"
         has_gpu_code = torch.version.cuda or torch.version.hip
         reason, status = "torch sees no GPU" if has_gpu_code else "this torch was built without CUDA", OK
-    else:
-        obstacle = backend.obstacle(device)
-        if obstacle is None:
-            return "triton", OK, "a trial launch succeeded"
-        reason, status = obstacle, NOTE if backend.limitation(device) else BROKEN
-    if requested == "triton":
-        return "none", BROKEN, f"APOGEE_BACKEND=triton forbids the portable path, so unset it: {reason}"
+    if requested == "kernels":
+        return "none", BROKEN, f"APOGEE_BACKEND=kernels forbids the portable path, so unset it: {reason}"
     return "portable", status, reason

@@ -17,7 +17,7 @@ _CURE = "please report this with the output of `apogee doctor --json`"
 
 
 def findings(device: torch.device, backend: str) -> list[Finding]:
-    cure = f"set APOGEE_BACKEND=portable for now, and {_CURE}" if backend == "triton" else _CURE
+    cure = f"set APOGEE_BACKEND=portable for now, and {_CURE}" if backend == "kernels" else _CURE
     faults = {name: _fault(case, device, backend) for name, case in CASES.items()}
     passed = ", ".join(name for name, fault in faults.items() if fault is None)
     found = [Finding("self-test", OK, f"on {device}, these match their references: {passed}")] if passed else []

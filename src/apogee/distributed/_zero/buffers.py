@@ -7,7 +7,8 @@ from typing import Iterator
 import torch
 from torch import Tensor
 
-from apogee.distributed._zero.layout import Layout, Slot, StateBucket, width
+from apogee._runtime.tensors import width_of
+from apogee.distributed._zero.layout import Layout, Slot, StateBucket
 from apogee.distributed._zero.options import Dtypes
 
 
@@ -44,7 +45,7 @@ def move_params_into_buffers(layout: Layout) -> None:
     starts = [(bucket, slot, f) for bucket in lacking for slot, f in bucket.members if f.param_range[0] == 0]
     for bucket, slot, _ in starts:
         param, dtype = slot.param, bucket.param_sync_dtype
-        fits = param.dtype is dtype if dtype.is_floating_point else width(dtype) == param.element_size()
+        fits = param.dtype is dtype if dtype.is_floating_point else width_of(dtype) == param.element_size()
         if not fits or param.device != layout.device:
             raise RuntimeError(
                 f"{slot.name} is {param.dtype} on {param.device}, so it cannot be a view of a contiguous parameter "

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from apogee.distributed._zero import shards
 from apogee.distributed._zero.layout import Layout, Slot, cut
-from apogee.optim._checkpoint import read_groups, require_shape
-from apogee.optim._cohort import Group, State
+from apogee.optim._checkpoint import group_name, read_groups, require_shape
+from apogee.optim._groups import Group, State, check_hyperparameters
 
 FORMAT = 2
 _FORMAT_1 = (
@@ -60,6 +60,8 @@ def check(saved: Mapping[str, Any], layout: Layout, groups: Sequence[Group], def
     untagged = 1 if "gathered_states" in saved or "buckets" in saved or "buckets" in saved.get("state", ()) else FORMAT
     check_format(saved.get("format", untagged), ValueError)
     loaded = read_groups(saved, groups, defaults)
+    for index, group in enumerate(loaded):
+        check_hyperparameters(group_name(index), group, ValueError)
     step = saved["state"].get("step")
     if not (isinstance(step, int) or (isinstance(step, Tensor) and step.numel() == 1)) or step < 0:
         raise ValueError(f"state_dict['state']['step'] is {step!r}, not a count. Is it another kind of optimizer's?")
@@ -71,8 +73,6 @@ def check(saved: Mapping[str, Any], layout: Layout, groups: Sequence[Group], def
             name, value = f"state_dict['state'][{index!r}][{key!r}]", state.get(key)
             if not (isinstance(value, Tensor) and value.is_floating_point() and value.layout is torch.strided):
                 raise ValueError(f"{name}, for {slot.name}, is missing or is not a dense floating-point tensor.")
-            if value.device.type == "meta":
-                raise ValueError(f"{name} is on the meta device, so it has no values.")
             require_shape(name, value, slot.name, slot.param)
     return Checked(int(step), loaded, states)
 

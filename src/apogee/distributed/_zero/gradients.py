@@ -8,12 +8,12 @@ from typing import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from apogee._runtime.streams import is_capturing
 from apogee.distributed._zero import buffers, shards
 from apogee.distributed._zero.hooks import Listener
 from apogee.distributed._zero.layout import Layout, Slot, cut
 from apogee.distributed._zero.options import Dtypes
 from apogee.distributed._zero.reduction import Round, Route
-from apogee.runtime.versions import is_capturing
 
 
 def refuse_first_capture(device: torch.device) -> None:

@@ -9,9 +9,9 @@ from typing import Any, Callable, Iterable
 import torch
 from torch import Tensor
 
+from apogee._runtime.streams import stream_handle
 from apogee.distributed._watch import Watch, at_end_of_backward
 from apogee.distributed._zero.layout import Slot
-from apogee.runtime.versions import stream_handle
 
 # By the parameter's id. Were an older optimizer to keep listening, it would take the gradients of its successor.
 _listeners: weakref.WeakValueDictionary[int, Listener] = weakref.WeakValueDictionary()

@@ -9,22 +9,18 @@ from typing import Any, Iterable, Optional, Sequence, Tuple
 import torch
 from torch import Tensor
 
+from apogee._runtime.tensors import is_dense, memory_order, width_of
 from apogee.distributed._zero.options import Dtypes, Storage
 from apogee.distributed._zero.team import Team
-from apogee.optim._cohort import parameter_name
-from apogee.runtime.tensors import is_dense, memory_order
+from apogee.optim._groups import parameter_name
 
 Range = Tuple[int, int]  # half-open
 _ALIGNMENT_BYTES = 128
 _LEAST_USE = 0.7
 
 
-def width(dtype: torch.dtype) -> int:
-    return (torch.finfo(dtype).bits if dtype.is_floating_point else torch.iinfo(dtype).bits) // 8
-
-
 def alignment(grad_sync_dtype: torch.dtype) -> int:
-    return _ALIGNMENT_BYTES // width(grad_sync_dtype)
+    return _ALIGNMENT_BYTES // width_of(grad_sync_dtype)
 
 
 def cut(flat: Tensor, span: Range | None) -> Tensor:
@@ -97,6 +93,8 @@ class StateBucket:
 
         has_master = storage.masters or dtypes.param_sync is not storage.dtypes.param_sync
         self.params_shard = zeros(self.dtype) if has_master else None
+        self.fingerprints: list[Tensor] = []  # beside a master: of the weights of each local member
+        self.views: dict[Any, Any] = {}  # kept for the update
         self.param_remainders_shard = zeros(torch.int16) if storage.remainders and not has_master else None
         self.exp_avg_shard, self.exp_avg_sq_shard = zeros(self.dtype), zeros(self.dtype)
         self.grads_shard = zeros(self.grad_sync_dtype)
@@ -127,7 +125,7 @@ class Layout:
 
     def shard_size(self, grad_sync_dtype: torch.dtype) -> int:
         unit = alignment(grad_sync_dtype)
-        elements = int(self._bucket_cap_mb * 2**20 / width(grad_sync_dtype) / self.team.size)
+        elements = int(self._bucket_cap_mb * 2**20 / width_of(grad_sync_dtype) / self.team.size)
         return max(elements // unit, 1) * unit
 
     def add(self, slot: Slot) -> None:

@@ -7,11 +7,11 @@ from typing import Sequence
 import torch
 from torch import Tensor
 
+from apogee._multi_tensor import jobs
+from apogee._multi_tensor.plan import Plan
+from apogee._runtime.tensors import Scalar
 from apogee.distributed._zero.gradients import Gradients
 from apogee.distributed._zero.layout import Layout, Slot, cut
-from apogee.ops.plan import Plan
-from apogee.portable import vector_norm
-from apogee.runtime.rules import Scalar
 
 
 class Norms:
@@ -40,18 +40,17 @@ class Norms:
         return self._measure([cut(buckets[f.bucket_id].grads_shard, f.shard_range) for f in fragments], scale)
 
     def clipping_factor(self, norm: Tensor, max_norm: Scalar) -> Tensor:
-        factor = vector_norm.clipping_factor(norm, max_norm)
+        factor = jobs.clipping_factor(norm, max_norm)
         self._clips.append((max_norm, norm.clone(), factor))
         return factor
 
     def before_clipping(self, inv_scale: Tensor) -> Tensor:
         """What to multiply the scale by now, to get what multiplying it by `inv_scale` before any clipping gives."""
         for max_norm, norm, factor in self._clips:
-            inv_scale = inv_scale * (vector_norm.clipping_factor(norm * inv_scale, max_norm) / factor)
+            inv_scale = inv_scale * (jobs.clipping_factor(norm * inv_scale, max_norm) / factor)
         return inv_scale
 
     def _measure(self, pieces: list[Tensor], scale: Tensor) -> Tensor:
-        plan = Plan([pieces])
-        squares = plan.join(plan.run(vector_norm.row_totals, scale), self._layout.device, ordered=False)
+        squares = jobs.row_totals(Plan([pieces]), self._layout.device, scale)
         # Unlike an all-reduce, this adds in one order on every replica, so all clip by the same factor.
         return self._layout.team.gather(squares.sum().view(1)).sum().sqrt()

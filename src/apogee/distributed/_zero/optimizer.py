@@ -9,23 +9,29 @@ from typing import Any, Iterable, Iterator, NoReturn, Sequence
 import torch
 from torch import Tensor
 
+from apogee._multi_tensor.update import Control
+from apogee._runtime.streams import is_capturing
+from apogee._runtime.tensors import Scalar
+from apogee._runtime.versions import eager_only
 from apogee.distributed._zero import buffers, checkpoint, layout, options, scaler, update
 from apogee.distributed._zero.gradients import Gradients, refuse_first_capture
 from apogee.distributed._zero.layout import Layout, Slot
 from apogee.distributed._zero.norms import Norms
 from apogee.distributed._zero.reduction import Route
 from apogee.distributed._zero.team import Team
-from apogee.optim._base import Closure, Params, refuse_amsgrad, run_closure
-from apogee.optim._cohort import Group, check_hyperparameters
-from apogee.optim._device_scalars import DeviceScalars
-from apogee.runtime.rules import GradControl, MomentRule, Scalar
-from apogee.runtime.versions import eager_only, is_capturing
+from apogee.optim._groups import Closure, Group, Params, check_hyperparameters, refuse_amsgrad, run_closure
+from apogee.optim._loading import replace_groups, run_hooks
+from apogee.optim._rates import DeviceRates
 
 _SHOWN = (
     "adam_w_mode dtype grad_sync_dtype param_sync_dtype device process_group_size distributed_size redundant_size "
     "average_grad_sync overlap_grad_sync overlap_param_sync bucket_cap_mb pipeline_size contiguous_param_buffer "
     "contiguous_grad_buffer store_params store_param_remainders with_scaled_states nccl_ub capturable"
 )
+
+
+def _taken(group: Group) -> dict[str, Any]:
+    return {key: group[key] for key in ("betas", "eps", "weight_decay")}
 
 
 def _listed(params: Tensor | Iterable[Tensor]) -> Iterable[Tensor]:
@@ -113,7 +119,7 @@ class DistributedFusedAdam(torch.optim.Optimizer):
         self._norms = Norms(self._layout, self._gradients, cache=not capturable)
         self._grad_scale = torch.ones((), dtype=torch.float32, device=self.device)
         self._found_inf: dict[torch.device, Tensor] | None = None  # what `unscale_grads` last returned
-        self._device_scalars, self._has_stepped = DeviceScalars(), False
+        self._rates, self._has_stepped = DeviceRates(), False
         self.state["buckets"] = self._layout.buckets
         self.state["step"] = torch.zeros(1, dtype=torch.int32, device=self.device) if capturable else 0
         self._check_groups(range(len(self.param_groups)))
@@ -152,12 +158,11 @@ class DistributedFusedAdam(torch.optim.Optimizer):
                 self._layout.add(slot)
                 self.state[param]["fragments"] = slot.fragments
         self._gradients.listen(self._layout.slots)
-        self._place_rates([self.param_groups[index] for index in indices], adopt=False)
+        for index in indices:
+            self._rate(self.param_groups[index])
 
-    def _place_rates(self, groups: Iterable[Group], adopt: bool) -> None:
-        for group in groups:
-            if self.capturable and group["params"]:
-                self._device_scalars.place(group, "lr", adopt)
+    def _rate(self, group: Group) -> Scalar:
+        return self._rates.place(group) if self.capturable else group["lr"]
 
     def parameters(self) -> Iterator[Tensor]:
         return (param for group in self.param_groups for param in group["params"])
@@ -328,8 +333,7 @@ class DistributedFusedAdam(torch.optim.Optimizer):
                     return
                 overflow = None
             self.state["step"] += 1 if overflow is None else overflow.logical_not()
-            self._place_rates(self.param_groups, adopt=True)
-            update.step(self._layout, self._rules(), GradControl(self._grad_scale, overflow), self.pipeline_size)
+            update.step(self._layout, self._rules(), Control(self._grad_scale, overflow), self.pipeline_size)
 
     def _check_step(self) -> None:
         if hasattr(self, "_amp_stash"):
@@ -345,13 +349,12 @@ class DistributedFusedAdam(torch.optim.Optimizer):
         if not self._has_stepped:
             refuse_first_capture(self.device)
 
-    def _rules(self) -> list[MomentRule]:
-        rules = []
-        for group in self.param_groups:
-            (beta1, beta2), switches = group["betas"], (bool(group["bias_correction"]), bool(self.adam_w_mode))
-            decay, step = group["weight_decay"], self.state["step"]
-            rules.append(MomentRule(group["lr"], beta1, beta2, group["eps"], decay, step, *switches))
-        return rules
+    def _rules(self) -> list[update.Rule]:
+        shared = dict(step=self.state["step"], decoupled=bool(self.adam_w_mode))
+        return [
+            dict(shared, lr=self._rate(group), bias_correction=bool(group["bias_correction"]), **_taken(group))
+            for group in self.param_groups
+        ]
 
     def _follow_scaler(self, grad_scaler: Any) -> Tensor | None:
         """Unscale, unless that is done. Returns the overflow flag if there is a scaler."""
@@ -378,32 +381,23 @@ class DistributedFusedAdam(torch.optim.Optimizer):
             hook(self)
         self._layout.check_unchanged(self.param_groups)
         self._gradients.place_rest()
-        return self._filtered("state_dict_post", checkpoint.save(self._layout, self.param_groups, self.state["step"]))
+        return run_hooks(self, "state_dict_post", checkpoint.save(self._layout, self.param_groups, self.state["step"]))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint from any number of ranks. It leaves the model alone, and a misfit changes nothing."""
         if state_dict is None:  # what format 1 gives all ranks but the first
             checkpoint.check_format(1, ValueError)
         self._layout.check_unchanged(self.param_groups)
-        saved = self._filtered("load_state_dict_pre", dict(state_dict))
+        saved = run_hooks(self, "load_state_dict_pre", dict(state_dict))
         checked = checkpoint.check(saved, self._layout, self.param_groups, self.defaults)
         self._gradients.place_rest()
         checkpoint.restore(self._layout, checked)
         self.state["step"] = self.state["step"].fill_(checked.step) if self.capturable else checked.step
-        self._place_rates(self.param_groups, adopt=True)  # its last chance to see a scheduler's `initial_lr`
-        for group, loaded in zip(self.param_groups, checked.groups):
-            group.clear()  # in place: schedulers may hold the dicts
-            group.update(loaded, lr=float(loaded["lr"]))
-        self._place_rates(self.param_groups, adopt=False)
+        replace_groups(self, checked.groups)
+        for group in self.param_groups:
+            self._rate(group)
         for hook in getattr(self, "_optimizer_load_state_dict_post_hooks", {}).values():
             hook(self)
-
-    def _filtered(self, event: str, saved: dict[str, Any]) -> dict[str, Any]:
-        """`saved` after the hooks that newer torch lets users register."""
-        for hook in getattr(self, f"_optimizer_{event}_hooks", {}).values():
-            result = hook(self, saved)
-            saved = saved if result is None else result
-        return saved
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("DistributedFusedAdam holds process groups and one rank's shards. Save its state_dict().")

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from apogee._runtime.tensors import FLOATS, HALVES, is_expanded, is_plain
 from apogee.distributed._groups import require_group
-from apogee.optim._cohort import parameter_name
-from apogee.runtime.tensors import FLOATS, HALVES, is_expanded, is_plain
+from apogee.optim._groups import parameter_name
 
 _STATE_DTYPES = (*HALVES, torch.float32)
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)

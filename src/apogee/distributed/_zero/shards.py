@@ -8,10 +8,11 @@ from typing import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from apogee._multi_tensor import bits, jobs, masters
+from apogee._multi_tensor.plan import Plan
+from apogee._multi_tensor.tracing import PerRow
+from apogee.distributed._zero import wire
 from apogee.distributed._zero.layout import Layout, ParameterFragment, Slot, StateBucket, cut
-from apogee.ops.plan import Plan
-from apogee.portable import sharded_adam, vector_norm
-from apogee.runtime.rules import PerTensor
 
 KEYS = ("param", "exp_avg", "exp_avg_sq")
 
@@ -38,18 +39,17 @@ def _unscaled(bucket: StateBucket) -> list[Tensor]:
     count = bucket.scales.shape[1]
     if count:
         lists = [[x for shard in shards for x in _pieces(bucket, shard, count)] for shards in (_stored(bucket), wide)]
-        Plan(lists).run(sharded_adam.copy, PerTensor(bucket.scales.view(-1)))
+        Plan(lists, written=[1]).run(jobs.scale, PerRow(bucket.scales.view(-1)))
     return wide
 
 
 def _store_scaled(bucket: StateBucket, wide: Sequence[Tensor]) -> None:
     lists = [[x for shard in shards for x in _pieces(bucket, shard)] for shards in (wide, _stored(bucket))]
-    plan = Plan(lists[:1])
-    largest = plan.join(plan.run(vector_norm.row_totals, 1.0, maximum=True), wide[0].device)
+    largest = jobs.row_totals(Plan(lists[:1]), wide[0].device, largest=True)
     # The lower limit keeps the reciprocal finite. A piece that holds inf or NaN is stored as it is.
     scales = (largest / (torch.finfo(bucket.dtype).max / 2)).clamp_(min=torch.finfo(torch.float32).tiny)
     scales = scales.nan_to_num_(nan=1.0, posinf=1.0)
-    Plan(lists).run(sharded_adam.copy, PerTensor(scales.reciprocal()))
+    Plan(lists, written=[1]).run(jobs.scale, PerRow(scales.reciprocal()))
     bucket.scales = scales.view(3, -1)
 
 
@@ -60,6 +60,27 @@ def editing(bucket: StateBucket) -> Iterator[list[Tensor]]:
     yield shards
     if bucket.scales is not None and bucket.local_members:
         _store_scaled(bucket, shards)
+
+
+def weight_pieces(members: Sequence[tuple[Slot, ParameterFragment]], device: torch.device) -> list[Tensor]:
+    return [local_part(slot, fragment, slot.param, device) for slot, fragment in members]
+
+
+def _watch_weights(bucket: StateBucket, first: int) -> None:
+    """From the local member `first` on, the masters count until the model is written."""
+    assert bucket.params_shard is not None
+    weights = weight_pieces(bucket.local_members[first:], bucket.params_shard.device)
+    bucket.fingerprints += map(masters.fingerprints_for, weights[len(bucket.fingerprints) - first :])
+    masters.run(masters.prefer_masters, _pieces(bucket, bucket.params_shard)[first:], weights, bucket.fingerprints[first:])
+
+
+def _absorb_weights(bucket: StateBucket, master: Tensor) -> None:
+    """Let `master` have what was written to the model."""
+    prints = [each if master is bucket.params_shard else each.clone() for each in bucket.fingerprints]
+    rows = list(zip(_pieces(bucket, master), weight_pieces(bucket.local_members, master.device), prints))
+    for dtype in dict.fromkeys(weight.dtype for _, weight, _ in rows):
+        pieces, weights, alike = zip(*(row for row in rows if row[1].dtype is dtype))
+        masters.run(masters.absorb, pieces, weights, alike, wire.route(bucket, dtype))
 
 
 def take_masters(layout: Layout, slots: Sequence[Slot]) -> None:
@@ -73,17 +94,20 @@ def take_masters(layout: Layout, slots: Sequence[Slot]) -> None:
         with editing(layout.buckets[index]) as (master, _, _):
             for slot, fragment in members:
                 cut(master, fragment.shard_range).copy_(local_part(slot, fragment, slot.param, master.device))
+        _watch_weights(layout.buckets[index], len(layout.buckets[index].fingerprints))
 
 
 def read(bucket: StateBucket) -> list[Tensor]:
     """A shard for each of KEYS. Leave them unchanged."""
     if bucket.params_shard is not None:
-        return _unscaled(bucket)
+        shards = _unscaled(bucket)
+        _absorb_weights(bucket, shards[0])
+        return shards
     remainders = bucket.param_remainders_shard
     weights = torch.zeros_like(bucket.exp_avg_shard, dtype=bucket.dtype if remainders is None else torch.bfloat16)
     for slot, fragment in bucket.local_members:
         cut(weights, fragment.shard_range).copy_(local_part(slot, fragment, slot.param, weights.device))
-    return [weights if remainders is None else sharded_adam.join_master(weights, remainders), *_stored(bucket)]
+    return [weights if remainders is None else bits.join_master(weights, remainders), *_stored(bucket)]
 
 
 def write(bucket: StateBucket, whole: Callable[[Slot, str], Tensor]) -> None:
@@ -94,4 +118,6 @@ def write(bucket: StateBucket, whole: Callable[[Slot, str], Tensor]) -> None:
                 cut(shard, fragment.shard_range).copy_(local_part(slot, fragment, whole(slot, key), shard.device))
             if bucket.param_remainders_shard is not None:
                 master = local_part(slot, fragment, whole(slot, "param"), shards[0].device).float()
-                cut(bucket.param_remainders_shard, fragment.shard_range).copy_(sharded_adam.split_master(master)[1])
+                cut(bucket.param_remainders_shard, fragment.shard_range).copy_(bits.low_half(master))
+    if bucket.params_shard is not None:
+        _watch_weights(bucket, 0)

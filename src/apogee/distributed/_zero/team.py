@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from apogee.runtime.versions import TORCH
+from apogee._runtime.versions import TORCH
 
 Finish = Callable[[], Any]  # waits for a collective. Until then it keeps the buffers alive.
 

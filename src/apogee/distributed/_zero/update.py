@@ -3,82 +3,76 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import NamedTuple, Sequence
+from typing import Any, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from apogee._multi_tensor import formulas
+from apogee._multi_tensor.plan import Plan
+from apogee._multi_tensor.update import COPY, FINGERPRINTS, REMAINDER, WATCHED, Control, Counting, Update
+from apogee._runtime.versions import mark_written
 from apogee.distributed._zero import shards, wire
-from apogee.distributed._zero.layout import Layout, ParameterFragment, Range, Slot, StateBucket, cut
+from apogee.distributed._zero.layout import Layout, StateBucket
 from apogee.distributed._zero.team import Finish
-from apogee.ops.plan import Plan
-from apogee.portable import adam, sharded_adam
-from apogee.runtime.rules import GradControl, MomentRule
-from apogee.runtime.versions import mark_written
+
+Rule = Mapping[str, Any]  # Adam's hyperparameters
 
 
-class Row(NamedTuple):
-    """A stretch of a shard that one rule updates, and the first fragment in it."""
-
-    slot: Slot
-    fragment: ParameterFragment
-    span: Range
-
-
-def _rows(bucket: StateBucket) -> list[Row]:
-    """Where a master holds the weights and any float takes them, neighbours of one group share a row."""
-    merge = bucket.params_shard is not None and bucket.param_sync_dtype.is_floating_point
-    rows: list[Row] = []
-    open_group = None
-    for slot, fragment in bucket.local_members:
-        assert fragment.shard_range is not None
-        if not slot.active:
-            open_group = None
-        elif merge and slot.group_id == open_group:
-            rows[-1] = Row(rows[-1].slot, rows[-1].fragment, (rows[-1].span[0], fragment.shard_range[1]))
-        else:
-            rows.append(Row(slot, fragment, fragment.shard_range))
-            open_group = slot.group_id
-    return rows
-
-
-def update_shard(bucket: StateBucket, outgoing: Tensor, rules: Sequence[MomentRule], control: GradControl) -> None:
+def update_shard(bucket: StateBucket, outgoing: Tensor, rules: Sequence[Rule], control: Control) -> None:
     """Advance this rank's state of `bucket` by each group's rule, and put the new weights into `outgoing`."""
-    by_group: dict[int, list[Row]] = {}
-    for row in _rows(bucket):
-        by_group.setdefault(row.slot.group_id, []).append(row)
-    if by_group:
+    alike: dict[tuple[int, torch.dtype], list[int]] = {}
+    for row, (slot, _) in enumerate(bucket.local_members):
+        if slot.active:
+            alike.setdefault((slot.group_id, slot.param.dtype), []).append(row)
+    if alike:
         with shards.editing(bucket) as state:
-            for group_id, rows in by_group.items():
+            for (group_id, _), rows in alike.items():
                 _update_rows(bucket, rows, state, outgoing, rules[group_id], control)
 
 
 def _update_rows(
-    bucket: StateBucket, rows: list[Row], state: list[Tensor], outgoing: Tensor, rule: MomentRule, control: GradControl
+    bucket: StateBucket, rows: list[int], state: list[Tensor], outgoing: Tensor, rule: Rule, control: Control
 ) -> None:
-    def column(shard: Tensor) -> list[Tensor]:
-        return [cut(shard, row.span) for row in rows]
+    members = [bucket.local_members[row] for row in rows]
+    edges = [0, *(edge for _, fragment in members for edge in fragment.shard_range or ()), bucket.shard_size]
+    sizes = [stop - start for start, stop in zip(edges, edges[1:])]  # of the gaps and the members, in turn
 
-    has_master, remainders = bucket.params_shard is not None, bucket.param_remainders_shard
-    if has_master:
-        weights = column(state[0])
+    def column(shard: Tensor) -> Sequence[Tensor]:
+        return shard.split_with_sizes(sizes)[1::2]
+
+    def kept(role: str, shard: Tensor) -> Sequence[Tensor]:
+        known = bucket.views.get((role, rows[0]))
+        if known is None or known[:2] != (shard.data_ptr(), sizes):
+            known = (shard.data_ptr(), sizes, column(shard))
+            if bucket.scales is None:  # else the state is a passing copy
+                bucket.views[role, rows[0]] = known
+        return known[2]
+
+    weights, remainders = shards.weight_pieces(members, outgoing.device), bucket.param_remainders_shard
+    extras = {COPY: column(outgoing)} if outgoing.is_floating_point() else {}
+    update, prints = Update(formulas.adam, takes_context=True), []
+    if bucket.params_shard is not None:
+        extras[WATCHED], prints = weights, [bucket.fingerprints[row] for row in rows]
+        update = update._replace(route=wire.route(bucket, weights[0].dtype))
+        updated = kept("master", state[0])
+    elif remainders is not None:
+        extras[REMAINDER], updated = kept("remainder", remainders), [weight.bfloat16() for weight in weights]
     else:
-        weights = [shards.local_part(slot, fragment, slot.param, outgoing.device) for slot, fragment, _ in rows]
-    if remainders is not None:
-        weights = [weight.bfloat16() for weight in weights]
-    lists = [column(bucket.grads_shard), weights, column(state[-2]), column(state[-1]), column(outgoing)]
-    # The kernel's copy is of the unrounded result, which a 16-bit master does not hold.
-    rounds_first = has_master and state[0].dtype not in (torch.float32, outgoing.dtype)
-    if remainders is not None:
-        Plan([*lists, column(remainders.view(torch.float16))]).run(sharded_adam.update_with_remainders, rule, control)
-    elif outgoing.is_floating_point() and not rounds_first:
-        Plan(lists).run(adam.update, rule, control)
-    else:
-        Plan(lists[:4]).run(adam.update, rule, control)
-        wire.encode([row.slot for row in rows], weights, lists[4], state[0].element_size(), control.skip)
+        updated = weights
+    moments = [kept("exp_avg", state[-2]), kept("exp_avg_sq", state[-1])]
+    plan = Plan([kept("grad", bucket.grads_shard), updated, *moments, *extras.values()], integers=True, fingerprints=prints)
+    update._replace(extras=(*extras, *[FINGERPRINTS] * bool(prints))).prepare(plan, rule, control, Counting())()
+    for (slot, _), weight, target in () if COPY in extras else zip(members, updated, column(outgoing)):
+        wire.encode(bucket, slot, weight, target, control.skip)
 
 
-def step(layout: Layout, rules: Sequence[MomentRule], control: GradControl, pipeline_size: int) -> None:
+def _covered(bucket: StateBucket) -> int:
+    spans = [fragment.shard_range or (0, 0) for slot, fragment in bucket.local_members if slot.active]
+    return sum(stop - start for start, stop in spans)
+
+
+def step(layout: Layout, rules: Sequence[Rule], control: Control, pipeline_size: int) -> None:
     gathering: deque[tuple[StateBucket, Tensor, Finish]] = deque()
 
     def deliver_next() -> None:
@@ -92,10 +86,7 @@ def step(layout: Layout, rules: Sequence[MomentRule], control: GradControl, pipe
         whole = bucket.param_buffer
         if whole is None:
             whole = torch.empty(bucket.bucket_size, dtype=bucket.param_sync_dtype, device=layout.device)
-            if (
-                control.skip is not None
-                or sum(stop - start for _, _, (start, stop) in _rows(bucket)) < bucket.shard_size
-            ):
+            if control.skip is not None or _covered(bucket) < bucket.shard_size:
                 layout.team.own_part(whole).zero_()  # nobody reads the rest, but NCCL's check for NaN would
         update_shard(bucket, layout.team.own_part(whole), rules, control)
         gathering.append((bucket, whole, layout.team.start_gather(whole)))

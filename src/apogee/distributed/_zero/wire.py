@@ -5,40 +5,37 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from apogee.distributed._zero.layout import Slot, StateBucket, cut, width
-from apogee.ops.plan import Plan
-from apogee.portable import sharded_adam
-
-_INTEGER_OF_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def _copy(sources: list[Tensor], targets: list[Tensor], skip: Tensor | None) -> None:
-    if sources:
-        Plan([sources, targets]).run(sharded_adam.copy, 1.0, skip=skip)
+from apogee._multi_tensor import bits, jobs
+from apogee._multi_tensor.masters import Route
+from apogee._multi_tensor.operations import ROUNDED
+from apogee._multi_tensor.plan import Plan
+from apogee._runtime.tensors import width_of
+from apogee.distributed._zero.layout import Slot, StateBucket, cut
 
 
-def _leading_bytes(values: Tensor, dtype: torch.dtype, wire: torch.dtype, kept: int) -> Tensor:
-    """The first `kept` bytes of `values` in `dtype`, as integers of `wire`. Of equal widths, the two are views."""
-    size = width(dtype)
-    bits = values.to(dtype).view(_INTEGER_OF_WIDTH[size]) & -(256 ** (size - kept))
-    return (bits >> 8 * max(size - width(wire), 0)).to(wire)
+def _kept_bytes(bucket: StateBucket, dtype: torch.dtype) -> int:
+    """How many leading bytes of a weight an integer wire carries."""
+    precision = 4 if bucket.scales is not None else width_of(bucket.dtype)
+    return min(precision, width_of(dtype), width_of(bucket.param_sync_dtype))
 
 
-def _from_leading_bytes(bits: Tensor, dtype: torch.dtype) -> Tensor:
-    size = width(dtype)
-    return (bits.to(_INTEGER_OF_WIDTH[size]) << 8 * max(size - bits.element_size(), 0)).view(dtype)
+def route(bucket: StateBucket, dtype: torch.dtype) -> Route:
+    """What the wire does to a new weight of `dtype`."""
+    wire = bucket.param_sync_dtype
+    return (ROUNDED[wire] if wire.is_floating_point else bits.leading_bytes(dtype, _kept_bytes(bucket, dtype)),)
 
 
-def encode(
-    slots: list[Slot], weights: list[Tensor], targets: list[Tensor], precision: int, skip: Tensor | None
-) -> None:
-    """Write each slot's `weights`, which are good to `precision` bytes, into its target in the outgoing shard."""
-    if targets[0].is_floating_point():
-        return _copy(weights, targets, skip)
-    for slot, weight, target in zip(slots, weights, targets):
-        kept = min(precision, slot.param.element_size(), target.element_size())
-        bits = _leading_bytes(weight, slot.param.dtype, target.dtype, kept)
-        target.copy_(bits if skip is None else torch.where(skip != 0, target, bits))
+def encode(bucket: StateBucket, slot: Slot, weight: Tensor, target: Tensor, skip: Tensor | None) -> None:
+    """Write a slot's new `weight` into an integer shard. Of equal widths, the two are views."""
+    dtype = slot.param.dtype
+    leading = bits.leading_bits(weight, dtype, _kept_bytes(bucket, dtype))
+    leading = (leading >> 8 * max(width_of(dtype) - target.element_size(), 0)).to(target.dtype)
+    target.copy_(leading if skip is None else torch.where(skip != 0, target, leading))
+
+
+def _decode(leading: Tensor, dtype: torch.dtype) -> Tensor:
+    size = width_of(dtype)
+    return (leading.to(bits.INTEGER_OF_WIDTH[size]) << 8 * max(size - leading.element_size(), 0)).view(dtype)
 
 
 def deliver(bucket: StateBucket, whole: Tensor, skip: Tensor | None) -> None:
@@ -50,10 +47,10 @@ def deliver(bucket: StateBucket, whole: Tensor, skip: Tensor | None) -> None:
         if not slot.active or (whole is bucket.param_buffer and param.data_ptr() == whole.data_ptr() + offset):
             continue
         source, flat = cut(whole, fragment.bucket_range), slot.flat(param, whole.device)
-        sources.append(source if whole.is_floating_point() else _from_leading_bytes(source, param.dtype))
+        sources.append(source if whole.is_floating_point() else _decode(source, param.dtype))
         targets.append(cut(flat, fragment.param_range))
         if flat.data_ptr() != param.data_ptr():  # it has gaps, or is on the CPU
             staged.append((slot.ordered(param.detach()), flat))
-    _copy(sources, targets, skip)
+    Plan([sources, targets], written=[1]).run(jobs.scale, 1.0, None, jobs.cell(skip))
     for ordered, flat in staged:
         ordered.copy_(flat.view(ordered.shape))

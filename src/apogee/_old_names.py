@@ -1,0 +1,30 @@
+"""The names in the pickles of earlier releases, and what each stands for today."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+import types
+from typing import Any
+
+_RECORD = "types:SimpleNamespace"  # for an object of which a migration only reads the attributes
+
+# old module: {old name: "module:name"}
+MOVED: dict[str, dict[str, str]] = {
+    "apogee.optim._masters": {"MasterWeights": _RECORD, "WriteWatch": _RECORD},
+}
+
+
+def _resolve(module: str, name: str) -> Any:
+    if name not in MOVED[module]:
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    home, _, new_name = MOVED[module][name].partition(":")
+    return getattr(importlib.import_module(home), new_name)
+
+
+def register() -> None:
+    """Pickle imports a module by its name, and looks in `sys.modules` again once the packages above it have loaded."""
+    for name in MOVED:
+        stand_in = sys.modules[name] = types.ModuleType(name, __doc__)
+        vars(stand_in)["__getattr__"] = functools.partial(_resolve, name)

@@ -1,0 +1,127 @@
+// What every kernel shares: the dtypes, wide accesses, and sums over a warp or a block.
+// NVRTC has no system headers, and `long` has 32 bits on Windows.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define UNROLLED _Pragma("unroll")
+
+#include "_runtime/intrinsics.cuh"
+
+typedef long long int64;
+typedef unsigned long long uint64;
+struct float16 {
+  unsigned short bits;
+};
+struct bfloat16 {
+  unsigned short bits;
+};
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xffffffffu;
+
+#ifndef HAS_BFLOAT16_CVT
+DEVICE unsigned short bfloat16_of_float(float value) {
+  unsigned bits = __float_as_uint(value);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+#endif
+
+template <class T>
+struct Dtype {
+  template <class Real>
+  static DEVICE Real widen(T value) { return (Real)value; }
+  template <class Real>
+  static DEVICE T narrow(Real value) { return (T)value; }
+};
+
+template <>
+struct Dtype<float16> {
+  template <class Real>
+  static DEVICE Real widen(float16 value) { return float_of_half(value.bits); }
+  template <class Real>
+  static DEVICE float16 narrow(Real value) { return {half_of_float((float)value)}; }
+};
+
+template <>
+struct Dtype<bfloat16> {
+  template <class Real>
+  static DEVICE Real widen(bfloat16 value) { return __uint_as_float((unsigned)value.bits << 16); }
+  template <class Real>
+  static DEVICE bfloat16 narrow(Real value) { return {bfloat16_of_float((float)value)}; }
+};
+
+template <class Real, class T>
+DEVICE Real widen(T value) { return Dtype<T>::template widen<Real>(value); }
+
+template <class T, class Real>
+DEVICE T narrow(Real value) { return Dtype<T>::narrow(value); }
+
+// Consecutive elements that one thread moves in as few accesses as can be. Their address is a multiple of ALIGNMENT.
+template <class T, int COUNT, bool WIDE = sizeof(T) * COUNT >= 8>
+struct Chunk {
+  static constexpr int BYTES = sizeof(T) * COUNT, ALIGNMENT = BYTES < 16 ? BYTES : 16;
+  union {
+    T items[COUNT];
+    unsigned words[BYTES / ALIGNMENT][ALIGNMENT / 4];
+  };
+
+  DEVICE void load(const T* from) {
+    UNROLLED for (int i = 0; i < BYTES / ALIGNMENT; ++i) load_bytes((const char*)from + i * ALIGNMENT, words[i]);
+  }
+  DEVICE void store(T* to) const {
+    UNROLLED for (int i = 0; i < BYTES / ALIGNMENT; ++i) store_bytes((char*)to + i * ALIGNMENT, words[i]);
+  }
+};
+
+template <class T, int COUNT>
+struct Chunk<T, COUNT, false> {
+  static constexpr int ALIGNMENT = sizeof(T);
+  T items[COUNT];
+
+  DEVICE void load(const T* from) { UNROLLED for (int i = 0; i < COUNT; ++i) items[i] = from[i]; }
+  DEVICE void store(T* to) const { UNROLLED for (int i = 0; i < COUNT; ++i) to[i] = items[i]; }
+};
+
+DEVICE double quotient(double top, double bottom) { return top / bottom; }
+DEVICE double root(double value) { return sqrt(value); }
+
+// Unlike fmax and fmin, and like torch, these keep a NaN.
+template <class Real>
+DEVICE Real maximum(Real a, Real b) { return a > b || a != a ? a : b; }
+template <class Real>
+DEVICE Real minimum(Real a, Real b) { return a < b || a != a ? a : b; }
+
+template <class Real>
+DEVICE bool is_finite(Real value) { return value - value == 0; }
+
+struct Sum {
+  template <class T>
+  static DEVICE T of(T a, T b) { return a + b; }
+};
+struct Largest {  // of values that are not negative
+  template <class T>
+  static DEVICE T of(T a, T b) { return maximum(a, b); }
+};
+
+// Both folds have a fixed order, and give every thread the result.
+template <class Fold, class T>
+DEVICE T warp_fold(T value) {
+  UNROLLED for (int distance = WARP / 2; distance > 0; distance /= 2) {
+    value = Fold::of(value, __shfl_xor_sync(ALL_LANES, value, distance));
+  }
+  return value;
+}
+
+template <class Fold, int THREADS, class T>
+DEVICE T block_fold(T value) {
+  value = warp_fold<Fold>(value);
+  if (THREADS == WARP) return value;
+  __shared__ T of_warps[THREADS / WARP];
+  __syncthreads();  // an earlier fold may still be reading
+  if (threadIdx.x % WARP == 0) of_warps[threadIdx.x / WARP] = value;
+  __syncthreads();
+  value = of_warps[0];
+  UNROLLED for (int warp = 1; warp < THREADS / WARP; ++warp) value = Fold::of(value, of_warps[warp]);
+  return value;
+}

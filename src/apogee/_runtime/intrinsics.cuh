@@ -1,0 +1,56 @@
+// All of our inline PTX. Each instruction exists from sm_50 on, unless it stands behind a check.
+#pragma once
+
+// These name the global space, which the compiler cannot infer for an address that came out of a table.
+DEVICE void load_bytes(const void* from, unsigned (&words)[4]) {
+  asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(from));
+}
+
+DEVICE void load_bytes(const void* from, unsigned (&words)[2]) {
+  asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(from));
+}
+
+DEVICE void store_bytes(void* to, const unsigned (&words)[4]) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]),
+               "r"(words[3]));
+}
+
+DEVICE void store_bytes(void* to, const unsigned (&words)[2]) {
+  asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(words[0]), "r"(words[1]));
+}
+
+DEVICE float float_of_half(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+DEVICE unsigned short half_of_float(float value) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+#if __CUDA_ARCH__ >= 800
+#define HAS_BFLOAT16_CVT
+DEVICE unsigned short bfloat16_of_float(float value) {
+  unsigned short bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+#endif
+
+// Within two units in the last place, over the whole range, at a third of the instructions of the exact ones.
+DEVICE float quotient(float top, float bottom) {
+  float result;
+  asm("div.full.f32 %0, %1, %2;" : "=f"(result) : "f"(top), "f"(bottom));
+  return result;
+}
+
+DEVICE float root(float value) {
+  float result;
+  asm("sqrt.approx.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}

@@ -1,1 +1,0 @@
-"""Private. What every op stands on: torch's versions, the backend choice, launches and tensor tables."""
