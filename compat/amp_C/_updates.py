@@ -144,12 +144,18 @@ def _lamb(
     control: Control,
 ) -> None:  # fmt: skip
     call.scalars(global_grad_norm=norm, max_grad_norm=limit)
-    rule.update(grad_averaging=bool(grad_averaging == 1), always_adapt=bool(use_nvlamb), grad_norm=norm, max_grad_norm=limit)
-    for work in lamb.prepare(call.plan, _copies(call, 2), rule, control, Counting(), call.flag) if call.plan.count else ():
+    rule.update(
+        grad_averaging=bool(grad_averaging == 1), always_adapt=bool(use_nvlamb), grad_norm=norm, max_grad_norm=limit
+    )
+    for work in (
+        lamb.prepare(call.plan, _copies(call, 2), rule, control, Counting(), call.flag) if call.plan.count else ()
+    ):
         work()
 
 
-def _write_updates(rows: Rows, beta1: Value, beta2: Value, eps: Value, decay: Value, step: Value, *clipping: Value) -> None:
+def _write_updates(
+    rows: Rows, beta1: Value, beta2: Value, eps: Value, decay: Value, step: Value, *clipping: Value
+) -> None:
     grads, params, exp_avgs, exp_avg_sqs, updates = rows
     rule = lamb.Lamb((beta1, beta2), eps, decay, step + 1, True, True, True, *clipping)
     exp_avg, exp_avg_sq = rule.moments(params.load(), grads.load(), exp_avgs.load(), exp_avg_sqs.load())

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from apogee._runtime.versions import TORCH
 from apogee.amp import _casts as casts
 from apogee.amp._casts import recurrent
-from apogee._runtime.versions import TORCH
 from support.compare import BF16, F16, F32, F64, exact, name_of
 from support.machine import HAS_GPU, needs_torch, needs_torchscript, run_python
 

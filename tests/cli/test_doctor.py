@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from apogee._runtime import backend, toolchain
 from apogee.cli import main
 from apogee.cli.doctor import cases, installation, machine, self_test
-from apogee._runtime import backend, toolchain
 from support.machine import ROOT, run_python
 
 BINARY = importlib.machinery.EXTENSION_SUFFIXES[0]

@@ -3,13 +3,13 @@
 import pytest
 import torch
 import torch.distributed as dist
+from apogee._runtime.rules import GradControl, MomentRule
+from apogee.ops.plan import Plan
 from zero_checks import gradients, storage
 from zero_checks.common import build, make_params, quietly, train
 
 from apex import amp
-from apogee.ops.plan import Plan
 from apogee.portable import sharded_adam
-from apogee._runtime.rules import GradControl, MomentRule
 from support import formulas
 from support.compare import BF16, F16, assert_rounded, assert_same, exact
 from support.machine import needs_torch

@@ -5,8 +5,8 @@ import torch.distributed as dist
 from zero_checks import checkpoints, cuda, gradients, interface, storage, training
 from zero_checks.common import checks_in, quietly
 
-from apogee.distributed._zero.team import Team
 from apogee._runtime.versions import TORCH
+from apogee.distributed._zero.team import Team
 from support.ranks import GROUPS, NCCL, rank_device, run_on_ranks
 
 

@@ -18,8 +18,8 @@ from triton.backends.compiler import GPUTarget
 
 import apogee.kernels
 from apogee.kernels import column_sums, layer_norm_shapes
-from apogee.ops import triton_choice
 from apogee.kernels.launcher import Kernel
+from apogee.ops import triton_choice
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.workloads import launch_everything

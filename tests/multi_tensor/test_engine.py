@@ -8,8 +8,8 @@ import torch
 
 import amp_C
 import apogee
-from apogee._runtime import backend
 from apogee._multi_tensor.cache import BoundedCache
+from apogee._runtime import backend
 from support.amp_c_cases import CASES, check, make_flag, make_lists
 from support.compare import F32, assert_same, snapshot
 

@@ -55,6 +55,7 @@ def test_nothing_is_written_when_nothing_needs_clipping(device, request):
         pytest.skip("without reading the norm, torch's operators have to multiply by 1")
     signalling_nan = torch.tensor([0x7F800001], dtype=torch.int32, device=device)  # any product would change its bits
     from apogee.ops.plan import Plan
+
     from apogee.portable import scale
 
     Plan([[signalling_nan.view(F32)]]).run(scale.scale, torch.ones((), device=device))

@@ -109,9 +109,7 @@ class Model:
             return formulas.sgd(g, p, *(state or [zero]), 0.125, get("momentum"), get("dampening", 0), decay, *switches)
         if kind == "FusedAdagrad":
             return formulas.adagrad(g, p, *(state or [zero]), 0.125, 1e-10, decay, get("adagrad_w_mode"))
-        common = dict(
-            betas=(0.9, 0.999), step=step, decay=decay, bias_correction=get("bias_correction", True)
-        )
+        common = dict(betas=(0.9, 0.999), step=step, decay=decay, bias_correction=get("bias_correction", True))
         if kind == "FusedNovoGrad":
             state = state or [zero, torch.zeros((), dtype=F64) if get("init_zero") else g.norm()]
             switches = dict(decoupled=not get("reg_inside_moment"), maximum=get("norm_type") == 0)

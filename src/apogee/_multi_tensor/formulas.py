@@ -80,7 +80,10 @@ def _aten_adam(name: str, params: list[Tensor], *operands: Any) -> None:
     )  # fmt: skip
 
 
-_ATEN_ADAM = {False: functools.partial(_aten_adam, "_fused_adam_"), True: functools.partial(_aten_adam, "_fused_adamw_")}
+_ATEN_ADAM = {
+    False: functools.partial(_aten_adam, "_fused_adam_"),
+    True: functools.partial(_aten_adam, "_fused_adamw_"),
+}
 
 
 def sgd(

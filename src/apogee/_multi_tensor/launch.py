@@ -120,7 +120,11 @@ class ScalarLaunch:
     """One call of a job without rows."""
 
     def __init__(self, gpu: Gpu, program: Program, arguments: Arguments, device: torch.device) -> None:
-        self._compiled, self._device, self._held = _compiled(gpu, program, "_multi_tensor/scalars.cu"), device, arguments
+        self._compiled, self._device, self._held = (
+            _compiled(gpu, program, "_multi_tensor/scalars.cu"),
+            device,
+            arguments,
+        )
         terms = [values for (values, _), kind in zip(arguments.inputs, program.inputs) if kind.summed]
         head = _HEAD.pack(*((terms[0].data_ptr(), terms[0].numel()) if terms else (0, 0)), 0, 0, 0)
         self._arguments = head + bytes(8) + self._compiled.tail(arguments, 0, 0, 0, 0, 0)

@@ -49,7 +49,10 @@ class Section:
             return addresses
         known = self._picked.get(column)
         if known is None or known[0] != addresses:
-            known = self._picked[column] = (addresses, pack(map(memoryview(addresses).cast("q").__getitem__, self.rows)))
+            known = self._picked[column] = (
+                addresses,
+                pack(map(memoryview(addresses).cast("q").__getitem__, self.rows)),
+            )
         return known[1]
 
 

@@ -74,7 +74,9 @@ def prefer_masters(rows: Rows) -> None:
     fingerprints.remember(weight.load())
 
 
-def run(job: Job, masters: Sequence[Tensor], weights: Sequence[Tensor], prints: Sequence[Tensor], *route: Route) -> None:
+def run(
+    job: Job, masters: Sequence[Tensor], weights: Sequence[Tensor], prints: Sequence[Tensor], *route: Route
+) -> None:
     if masters:
         written = [0, 1] if job in (reconcile, publish) else [0]
         Plan([masters, weights], _describe, written=written, untracked=True, fingerprints=prints).run(job, *route)

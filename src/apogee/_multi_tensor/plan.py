@@ -92,7 +92,9 @@ class Plan:
         plan.layout, plan.addresses, plan.spread, plan.untracked = layout, addresses, None, False
         return plan
 
-    def _refuse_misfits(self, describe: Describe, written: Sequence[int], sparse: Sequence[int], takes: Sequence[bool]) -> None:
+    def _refuse_misfits(
+        self, describe: Describe, written: Sequence[int], sparse: Sequence[int], takes: Sequence[bool]
+    ) -> None:
         for column, row in self.layout.not_float:
             tensor = self.shards[column][row]
             if takes[tensor.is_complex()] and not tensor.is_floating_point():
@@ -137,7 +139,9 @@ class Plan:
             sets, largest = runner.program.totals, runner.program.largest
             if sets and section.device not in totals:
                 allocate = torch.empty if len(self.layout.devices) == 1 else torch.zeros
-                totals[section.device] = allocate(sets, self.count, dtype=self.layout.totals_dtype, device=section.device)
+                totals[section.device] = allocate(
+                    sets, self.count, dtype=self.layout.totals_dtype, device=section.device
+                )
             if isinstance(runner, SectionKernels):
                 work.append(Launch(runner, section, self.addresses, arguments, totals.get(section.device)))
             else:

@@ -121,7 +121,9 @@ def _read_if_free(value: Any) -> Any:
     return value.item() if value.dim() == 0 else value[0].item() if (value == value[0]).all() else value
 
 
-def _fold_pieces(totals: Tensor, rows: list[int], measured: list[tuple[list[int], list[Tensor]]], largest: bool) -> None:
+def _fold_pieces(
+    totals: Tensor, rows: list[int], measured: list[tuple[list[int], list[Tensor]]], largest: bool
+) -> None:
     owners = [row for batch_rows, _ in measured for row in batch_rows]
     totals.index_fill_(1, index_tensor(rows, totals.device), 0)
     if not owners:

@@ -41,7 +41,9 @@ class Schedule:
         self._steps: dict[Node, Step] = {}
         for node in program.element:
             self._simplify(node)
-        effects = [effect._replace(value=self._resolve(effect.value), before=None) for effect in program.element_effects]
+        effects = [
+            effect._replace(value=self._resolve(effect.value), before=None) for effect in program.element_effects
+        ]
         self.effects = [effect for effect in effects if not _stores_own_load(effect)]
         roots = [node for effect in self.effects for node in effect.nodes()]
         self._join_products(self._uses(roots))

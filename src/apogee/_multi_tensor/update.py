@@ -129,7 +129,9 @@ class _Job(NamedTuple):
         if REMAINDER in extras:
             return value.graph.apply(bits.JOINED, value, extras[REMAINDER].load())
         if FINGERPRINTS in extras:
-            return masters.current(weights, extras.get(WATCHED) or extras[COPY], extras[FINGERPRINTS], self.update.route)
+            return masters.current(
+                weights, extras.get(WATCHED) or extras[COPY], extras[FINGERPRINTS], self.update.route
+            )
         return value
 
     def _store_weight(self, value: Value, weights: Column, extras: Mapping[str, Column], noise: Any) -> None:

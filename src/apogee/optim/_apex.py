@@ -191,7 +191,11 @@ class ApexOptimizer(FusedOptimizer):
         """
         theirs, counts = saved["param_groups"][index], self._counts.of.get(id(present))
         held = [saved["state"].get(key, {}).get(COUNT_KEY) for key in theirs["params"]]
-        if counts is None or counts.was_edited() or not all(c is None or counts.holds(*(p, c)) for p, c in enumerate(held)):
+        if (
+            counts is None
+            or counts.was_edited()
+            or not all(c is None or counts.holds(*(p, c)) for p, c in enumerate(held))
+        ):
             return False
         return self._group_steps.was_written(present) or int(theirs["step"]) != int(present.get("step", 0))
 

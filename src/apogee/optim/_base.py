@@ -290,7 +290,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         plan = bound[0][1] if len(bound) == 1 else Plan([[g for _, each in bound for g in each.placed[0]]], sparse=[0])
         squares = jobs.row_totals(plan, plan.home if bound else self._first_device(), scale)
         norm, overflow = squares.new_empty(()), squares.new_empty((), dtype=torch.float32)
-        prepare_scalars(_judge_norm, squares.device, Summed(squares), jobs.cell(found_inf), Cell(norm), Cell(overflow))()
+        prepare_scalars(
+            _judge_norm, squares.device, Summed(squares), jobs.cell(found_inf), Cell(norm), Cell(overflow)
+        )()
         self.grad_norm = norm
         return norm, overflow
 
@@ -317,7 +319,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             for first in range(0, max(len(cells), 1), _STEPS_A_LAUNCH):
                 is_main = skip is not None and not work
                 totals = (Cell(self.skipped_steps), jobs.cell(self._overflow_report(skip))) if is_main else (None, None)
-                work.append(prepare_scalars(_tally, device, jobs.cell(skip), *totals, *cells[first : first + _STEPS_A_LAUNCH]))
+                work.append(
+                    prepare_scalars(_tally, device, jobs.cell(skip), *totals, *cells[first : first + _STEPS_A_LAUNCH])
+                )
         return work
 
     def _overflow_report(self, skip: Tensor | None) -> Tensor | None:

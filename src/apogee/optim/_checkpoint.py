@@ -114,7 +114,9 @@ def copy_like(model: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty_like(model.detach(), dtype=dtype).copy_(value)
 
 
-def read_masters(saved: Mapping[str, Any], groups: Sequence[Group], live: Callable[[Tensor], Any]) -> dict[Tensor, Tensor]:
+def read_masters(
+    saved: Mapping[str, Any], groups: Sequence[Group], live: Callable[[Tensor], Any]
+) -> dict[Tensor, Tensor]:
     """The saved masters by parameter, checked and not yet copied. `live` gives a parameter's present master."""
     masters = {}
     for index, (theirs, ours) in enumerate(zip(saved["param_groups"], groups)):

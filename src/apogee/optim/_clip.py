@@ -49,9 +49,7 @@ def _clip(
 
     plan = Plan([grads], describe, written=[0], sparse=[0], complexes=True)
     # A pending sum is scaled term by term, but only a plan that writes nothing may add the terms up.
-    measured = (
-        Plan([grads], describe, sparse=[0], complexes=True) if plan.spread and plan.spread.is_partial else plan
-    )
+    measured = Plan([grads], describe, sparse=[0], complexes=True) if plan.spread and plan.spread.is_partial else plan
     if order == 2:
         norm, factor = jobs.norm_and_factor(jobs.row_totals(measured, plan.home), max_norm)
     else:

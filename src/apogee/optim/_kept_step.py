@@ -71,8 +71,17 @@ class Cohort:
 
     def lists(self, grads: Sequence[Tensor], columns: Sequence[Sequence[Tensor]]) -> list[Sequence[Tensor]]:
         """[gradient, weight or master, *state, model's weight]."""
-        lists = [grads, *(() if self._own_masters else [self.params]), *columns, *([self.copies] if self.copies else ())]
-        return [[torch.view_as_real(t.detach().resolve_conj()) for t in each] for each in lists] if self._is_complex else lists
+        lists = [
+            grads,
+            *(() if self._own_masters else [self.params]),
+            *columns,
+            *([self.copies] if self.copies else ()),
+        ]
+        return (
+            [[torch.view_as_real(t.detach().resolve_conj()) for t in each] for each in lists]
+            if self._is_complex
+            else lists
+        )
 
     def _describe(self, column: int, row: int) -> str:
         weight = "the master weight of {}" if self.copies else "{}"
@@ -184,7 +193,9 @@ class KeptStep:
             prints = None if stand_ins is None or model is None else stand_ins.fingerprints(param)
             state = fresh.get(param) or dict(optimizer.state.get(param, ()))
             members.append(Member(firsts.setdefault(id(param), position), param, source, state, model, prints))
-        wanting = [row for row, each in enumerate(members) if form.masters and optimizer._wants_master(each.param, group)]
+        wanting = [
+            row for row, each in enumerate(members) if form.masters and optimizer._wants_master(each.param, group)
+        ]
         lacking = [each for each in members if any(each.state.get(key) is None for key in form.keys)]
         lacking += [members[row] for row in wanting if MASTER_KEY not in members[row].state]
         if lacking and is_capturing(lacking[0].param.device):  # the graph would replay the zeroing
@@ -203,7 +214,9 @@ class KeptStep:
         return [member._replace(state=fresh.get(member.param, member.state)) for member in members]
 
     @staticmethod
-    def _starts(optimizer: FusedOptimizer, group: Group, form: Form, members: Sequence[Member]) -> dict[int, Any] | None:
+    def _starts(
+        optimizer: FusedOptimizer, group: Group, form: Form, members: Sequence[Member]
+    ) -> dict[int, Any] | None:
         """By position, the counts of the parameters that have none that holds; None if the group keeps no counts."""
         if not optimizer._counts_steps(group):
             return None

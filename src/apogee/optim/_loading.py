@@ -75,7 +75,9 @@ def _require_counts(optimizer: FusedOptimizer, groups: Sequence[Group], states: 
                 states[param][COUNT_KEY] = torch.tensor(count, dtype=torch.float32, device="cpu")
 
 
-def _stage_masters(optimizer: FusedOptimizer, saved: Mapping[str, Any], groups: Sequence[Group]) -> dict[Tensor, Tensor]:
+def _stage_masters(
+    optimizer: FusedOptimizer, saved: Mapping[str, Any], groups: Sequence[Group]
+) -> dict[Tensor, Tensor]:
     """Copies of the saved masters. One that the checkpoint lacks starts from its weight."""
 
     def live(param: Tensor) -> Tensor | None:
@@ -83,7 +85,9 @@ def _stage_masters(optimizer: FusedOptimizer, saved: Mapping[str, Any], groups: 
 
     values = _checkpoint.read_masters(saved, groups, live)
     wanted = [param for group in groups for param in group["params"] if optimizer._wants_master(param, group)]
-    return {param: new_master(param, values.get(param)) for param in wanted if param in values or live(param) is not None}
+    return {
+        param: new_master(param, values.get(param)) for param in wanted if param in values or live(param) is not None
+    }
 
 
 def _reuse_memory(old: State, new: State, masters: dict[Tensor, Tensor], param: Tensor, is_captured: bool) -> None:

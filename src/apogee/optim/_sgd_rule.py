@@ -29,7 +29,11 @@ class SgdRule(FusedOptimizer):
         return Update(formulas.sgd, _is_dampened(group), True), settings
 
     def _form(self, group: Group, may_skip: bool) -> Any:
-        return super()._form(group, may_skip)._replace(other=(self._stand_ins, self._reads_model_gradients, _is_dampened(group)))
+        return (
+            super()
+            ._form(group, may_skip)
+            ._replace(other=(self._stand_ins, self._reads_model_gradients, _is_dampened(group)))
+        )
 
     def _counts_steps(self, group: Group) -> bool:
         return _is_dampened(group)
@@ -50,7 +54,9 @@ class SgdRule(FusedOptimizer):
         saved = super().state_dict()
         # Torch and Apex know a new buffer by its absence. One stays new while all its steps are skipped.
         dampened = {key for group in saved["param_groups"] if _is_dampened(group) for key in group["params"]}
-        saved["state"] = {k: state for k, state in saved["state"].items() if k not in dampened or state.get(COUNT_KEY, 1)}
+        saved["state"] = {
+            k: state for k, state in saved["state"].items() if k not in dampened or state.get(COUNT_KEY, 1)
+        }
         return saved
 
 

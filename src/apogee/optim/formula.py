@@ -39,7 +39,9 @@ class _Formula(NamedTuple):
             if max(value.node.number for value in values) > _MOST_OPERATIONS:
                 raise FormulaError(f"it has over {_MOST_OPERATIONS} operations")
         except (TypeError, AttributeError) as error:  # torch and Python refuse our stand-ins with these
-            raise FormulaError(f"{self.function.__qualname__} is not a formula: {error}.{self._place(error)}") from error
+            raise FormulaError(
+                f"{self.function.__qualname__} is not a formula: {error}.{self._place(error)}"
+            ) from error
         return values
 
     def _place(self, error: Exception) -> str:
@@ -76,7 +78,9 @@ def _read(function: Callable[..., Any]) -> _Formula:
     taken = [*({COUNT_KEY, MASTER_KEY} & set(tensors[2:])), *(each for each in keywords if each in _OPTIONS)]
     if taken:
         raise FormulaError(f"{name} has an argument {taken[0]!r}, which means something else to the optimizer.")
-    return _Formula(function, tuple(tensors[2:]), tuple(each for each in keywords if each != "step"), "step" in keywords)
+    return _Formula(
+        function, tuple(tensors[2:]), tuple(each for each in keywords if each != "step"), "step" in keywords
+    )
 
 
 class FormulaOptimizer(FusedOptimizer):

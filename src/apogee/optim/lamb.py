@@ -43,7 +43,9 @@ class _Lamb(ApexOptimizer):
         group, limit = cohort.group, cohort.group["max_grad_norm"]
         settings = self._moment_settings(group, self._setting(group, "adam_w_mode"))
         settings.update(lr=lr, grad_norm=control.norm, max_grad_norm=0.0 if limit is None else limit)
-        settings.update(grad_averaging=bool(group["grad_averaging"]), always_adapt=bool(self._setting(group, "use_nvlamb")))
+        settings.update(
+            grad_averaging=bool(group["grad_averaging"]), always_adapt=bool(self._setting(group, "use_nvlamb"))
+        )
         return lamb.prepare(plan, cohort.extras, settings, control, counting)
 
 

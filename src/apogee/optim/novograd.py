@@ -87,9 +87,13 @@ class FusedNovoGrad(ApexOptimizer):
                 )
             known = self._norms.get(id(group))
             if known is None or not known.is_shown():  # vectors from elsewhere, as from a pickle of Apex's
-                _deal_out(index, group, self.state, RuntimeError, overrule=known is not None and known.is_held(self.state))
+                _deal_out(
+                    index, group, self.state, RuntimeError, overrule=known is not None and known.is_held(self.state)
+                )
         kept, bound = self._kept, super()._bind(may_skip)
-        if kept is not self._kept or not all(each.is_shown() and each.is_held(self.state) for each in self._norms.values()):
+        if kept is not self._kept or not all(
+            each.is_shown() and each.is_held(self.state) for each in self._norms.values()
+        ):
             self._kept, kept = None, self._kept  # so that a step which fails here starts over
             self._file_norms({id(param) for cohort, _ in bound for param in cohort.params})
             self._kept = kept
@@ -146,7 +150,9 @@ class _Norms:
         self._group, self._owners = group, slots[0] + slots[1]
         self.entry_of = {id(param): entry for params in slots for entry, param in enumerate(params)}
         self.vectors = [
-            gather([states[p].get(NORM_KEY, _NOT_STARTED) for p in params], device, compute_dtype(p.dtype for p in params))
+            gather(
+                [states[p].get(NORM_KEY, _NOT_STARTED) for p in params], device, compute_dtype(p.dtype for p in params)
+            )
             for params in slots
         ]
         forms = [(vector.shape, vector.dtype, vector.device) for vector in self.vectors]

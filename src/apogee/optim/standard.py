@@ -34,7 +34,9 @@ class _TorchLike(FusedOptimizer):
     def _check_group(self, name: str, group: Group, error: type[Exception] = TypeError) -> None:
         super()._check_group(name, group, error)
         if group.get("differentiable"):
-            raise ValueError(f"{name} has differentiable=True, but autograd cannot see a fused step. Use torch's class.")
+            raise ValueError(
+                f"{name} has differentiable=True, but autograd cannot see a fused step. Use torch's class."
+            )
 
 
 class Adam(_TorchLike):

@@ -30,7 +30,9 @@ def _build(files, main, *options):
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_text(text)
         command = [COMPILER, "-std=c++14", "-shared", "-fPIC", "-fno-exceptions", "-pipe", "-w", "-I.", *options]
-        result = subprocess.run([*command, "-x", "c++", main, "-o", "out.so"], cwd=folder, capture_output=True, text=True)
+        result = subprocess.run(
+            [*command, "-x", "c++", main, "-o", "out.so"], cwd=folder, capture_output=True, text=True
+        )
         if result.returncode:
             raise CompileError(result.stderr + files.get("variant.cuh", ""))
         return Path(folder, "out.so").read_bytes()
@@ -61,8 +63,14 @@ class HostCompiler:
     location = "the host's compiler"
 
     def __init__(self):
-        self._own = {"cuda.h": (HERE / "cuda.h").read_text(), "_runtime/intrinsics.cuh": (HERE / "intrinsics.cuh").read_text()}
-        self.version = (0, int(hashlib.sha256(repr([self._own, Path(__file__).read_text()]).encode()).hexdigest()[:8], 16))
+        self._own = {
+            "cuda.h": (HERE / "cuda.h").read_text(),
+            "_runtime/intrinsics.cuh": (HERE / "intrinsics.cuh").read_text(),
+        }
+        self.version = (
+            0,
+            int(hashlib.sha256(repr([self._own, Path(__file__).read_text()]).encode()).hexdigest()[:8], 16),
+        )
         self.compiled = []
 
     def target(self, card):

@@ -131,7 +131,9 @@ class FP16_Optimizer(MasterLists):
         self._adopt_parameters()
         try:
             with self._stand_ins.stepping(self.optimizer):
-                return self.optimizer.step() if closure is None else self.optimizer.step(lambda: self._evaluate(closure))
+                return (
+                    self.optimizer.step() if closure is None else self.optimizer.step(lambda: self._evaluate(closure))
+                )
         finally:
             self.first_closure_call_this_step = True
 

@@ -71,7 +71,9 @@ def _watch_weights(bucket: StateBucket, first: int) -> None:
     assert bucket.params_shard is not None
     weights = weight_pieces(bucket.local_members[first:], bucket.params_shard.device)
     bucket.fingerprints += map(masters.fingerprints_for, weights[len(bucket.fingerprints) - first :])
-    masters.run(masters.prefer_masters, _pieces(bucket, bucket.params_shard)[first:], weights, bucket.fingerprints[first:])
+    masters.run(
+        masters.prefer_masters, _pieces(bucket, bucket.params_shard)[first:], weights, bucket.fingerprints[first:]
+    )
 
 
 def _absorb_weights(bucket: StateBucket, master: Tensor) -> None:

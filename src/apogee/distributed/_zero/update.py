@@ -61,7 +61,9 @@ def _update_rows(
     else:
         updated = weights
     moments = [kept("exp_avg", state[-2]), kept("exp_avg_sq", state[-1])]
-    plan = Plan([kept("grad", bucket.grads_shard), updated, *moments, *extras.values()], integers=True, fingerprints=prints)
+    plan = Plan(
+        [kept("grad", bucket.grads_shard), updated, *moments, *extras.values()], integers=True, fingerprints=prints
+    )
     update._replace(extras=(*extras, *[FINGERPRINTS] * bool(prints))).prepare(plan, rule, control, Counting())()
     for (slot, _), weight, target in () if COPY in extras else zip(members, updated, column(outgoing)):
         wire.encode(bucket, slot, weight, target, control.skip)
