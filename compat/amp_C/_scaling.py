@@ -71,8 +71,8 @@ def _norms(call: Call, factor: Scalar, per_tensor: bool | None, job: Job = jobs.
 
 
 def _adjust_scale(
-    _: Rows, scale: Input, growth: Input, patience: Input, found_inf: Value, growth_factor: Value, backoff_factor: Value,
-    growth_interval: Value, hysteresis: Value,
+    _: Rows, scale: Input, growth: Input, patience: Input, found_inf: Value, growth_factor: Value,
+    backoff_factor: Value, growth_interval: Value, hysteresis: Value,
 ) -> None:  # fmt: skip
     """Shrink the scale once the patience for overflows is spent, and grow it after a run of clean steps."""
     overflow = found_inf > 0

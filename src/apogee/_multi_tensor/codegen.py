@@ -1,4 +1,4 @@
-"""A program as the header "variant.cuh". Its names are numbered and its numbers are arguments: no user's text enters."""
+"""A program as the header "variant.cuh". Names are numbered and numbers are arguments: no user's text enters."""
 
 from __future__ import annotations
 

@@ -121,7 +121,7 @@ def novograd(
     bias_correction: bool, decoupled: bool, grad_averaging: bool, largest: bool, starts_at_zero: bool, total: Value,
     running: Input, flag: Input | None,
 ) -> Sequence[Value]:  # fmt: skip
-    """`total` is the gradient's largest magnitude or its sum of squares. A `running` norm below zero is yet to start."""
+    """`total` is the gradient's largest magnitude or its sum of squares. A negative `running` norm is yet to start."""
     beta1, beta2 = betas
     before = where(running < 0, 0.0 if starts_at_zero else total, running if largest else running * running)
     blend = beta2 * before + (1 - beta2) * total

@@ -18,7 +18,7 @@ from apogee._runtime import backend
 from apogee._runtime.shards import has_dtensor, local_shards
 from apogee._runtime.tensors import is_plain, to_device
 
-Work = Callable[[], None]
+Work = Callable[[], Any]
 
 
 def _describe_position(column: int, row: int) -> str:

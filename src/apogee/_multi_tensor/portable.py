@@ -66,7 +66,7 @@ def run_scalars(program: Program, arguments: Arguments, device: torch.device, ro
             tensor, places = view(node.detail)
             read = (tensor if places is None else tensor.index_select(0, places)).to(wide, copy=True)
             values[node] = read.sum() if program.inputs[node.detail].summed else read
-    skip = False if program.skip is None else values[program.skip]
+    skip: Any = False if program.skip is None else values[program.skip]
     for action, target, node, *_ in program.row_effects if skip is not True else ():
         (tensor, places), value = view(target), _as_tensor(values[node], wide, device)
         if action is Action.CHECK:
@@ -97,7 +97,7 @@ class Runner:
         program = self.program
         computed = run_scalars(program, arguments, section.device, section.rows)
         scalars = {node: _read_if_free(computed[node]) for node in program.scalars}
-        skip = False if program.skip is None else scalars[program.skip]
+        skip: Any = False if program.skip is None else scalars[program.skip]
         pattern = tuple(map(_classify, scalars.values()))
         if pattern not in self._schedules:
             self._schedules[pattern] = Schedule(program, dict(zip(scalars, pattern)), not isinstance(skip, Tensor))

@@ -107,7 +107,7 @@ class Schedule:
         self, steps: list[Step], uses: collections.Counter[Node], ways: Mapping[int, set[Node]], may_edit: bool
     ) -> list[Step]:
         lives_in: dict[Node, int] = {}  # values that are in a column's own memory
-        allotted = []
+        allotted: list[Step] = []
         for step in steps:
             node, is_call = step.node, step.node.kind is Source.CALL
             uses.subtract(step.operands)

@@ -21,7 +21,7 @@ from apogee._multi_tensor.values import Graph, Value
 from apogee._runtime.shards import is_dtensor
 from apogee._runtime.tensors import is_on_host, to_device
 
-Job = Callable[..., None]
+Job = Any  # a hashable callable
 
 
 class Cell(NamedTuple):
@@ -68,10 +68,8 @@ class Arguments:
             value = value.full_tensor() if is_dtensor(value) else value  # type: ignore[attr-defined]
             if value.numel() != 1:
                 raise RuntimeError(f"Expected a number or a tensor of one element, not shape {tuple(value.shape)}.")
-            if not (for_kernel and value.device == device) and is_on_host(value):
-                value = value.detach()
-            else:
-                value = Cell(value)
+            is_number = not (for_kernel and value.device == device) and is_on_host(value)
+            value = value.detach() if is_number else Cell(value)
         if isinstance(value, (Cell, PerRow, Summed)):
             index = value.index if isinstance(value, PerRow) else None
             self.inputs.append((to_device(value.values, device), None if index is None else to_device(index, device)))

@@ -5,7 +5,7 @@ Its lists are [gradient, weight or master, *state], and then those that `Update.
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator, Mapping, NamedTuple, Optional, Sequence
+from typing import Any, Iterator, Mapping, NamedTuple, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -57,7 +57,7 @@ class Update(NamedTuple):
     only the first pass of a step.
     """
 
-    formula: Callable[..., Any]
+    formula: Any  # hashable
     takes_step: bool = False
     takes_context: bool = False
     extras: tuple[str, ...] = ()
@@ -96,7 +96,7 @@ class _Job(NamedTuple):
 
     def __call__(
         self, rows: Rows, scale: Value, skip: Value | None, norm: Value | None, limit: Value | None, write_back: bool,
-        maximize: bool, count: Value | None, labels: Input | None, counter: Value | None, *leaves: Any,
+        maximize: bool, count: Any, labels: Input | None, counter: Any, *leaves: Any,
     ) -> None:  # fmt: skip
         update, (grads, weights, *rest) = self.update, rows
         states = rest[: len(rest) - len(update.extras)]
@@ -108,14 +108,14 @@ class _Job(NamedTuple):
             scale = scale * clipping_factor(norm, limit)
         keywords = unflatten(self.names, iter(leaves))
         if update.takes_step:
-            keywords["step"] = count + 1  # type: ignore[operator]
+            keywords["step"] = count + 1
         if update.takes_context:
             keywords["context"] = Context(rows, weights.dtype, [state.dtype for state in states])
         operands = (self._load_weight(weights, extras), grads.load() * (-scale if maximize else scale))
         results = update.formula(*operands, *(state.load() for state in states), **keywords)
         weight, *new_states = checked_results(results, len(states))
 
-        noise = None if labels is None else rows.noise(labels, (count if counter is None else counter) + 1)  # type: ignore[operator]
+        noise = None if labels is None else rows.noise(labels, (count if counter is None else counter) + 1)
         if weight is not None:
             weight = weight if isinstance(weight, Value) and weight.is_elementwise else _spread(weight, weights)
             self._store_weight(weight, weights, extras, noise)

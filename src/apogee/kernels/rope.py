@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from typing import Optional, Tuple
 
 import torch
@@ -9,7 +10,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from apogee._runtime.backend import interpreting
 from apogee.kernels.launcher import Kernel, triton_dtype
 from apogee.kernels.scalars import scalar
 from apogee.kernels.sizing import power_of_two
@@ -109,7 +109,9 @@ def rotate(
     block, tail_block = power_of_two(half), power_of_two(features - cos.shape[3])
     rows = max(1, _TILE_BYTES // (t.element_size() * max(2 * block, tail_block)))
     # The GPU's 16-bit arithmetic rounds as the formula asks. The interpreter has none for bfloat16.
-    arithmetic = _NATIVE[t.dtype] if t.dtype in _NATIVE and not interpreting() else triton_dtype(t.dtype)
+    arithmetic = (
+        _NATIVE[t.dtype] if t.dtype in _NATIVE and os.environ.get("TRITON_INTERPRET") != "1" else triton_dtype(t.dtype)
+    )
     bounds = (None, 0) if cu_seqlens is None else (cu_seqlens.contiguous(), cu_seqlens.shape[0])
     rope_kernel.launch(
         positions * -(-batch * heads // rows) * parts, t.device, t, *(step // unit for step in strides),

@@ -29,11 +29,17 @@ class DeviceRates:
 
     def place(self, group: Group) -> Any:
         """The rate to step with."""
-        value, rate = group["lr"], self._rates.get(id(group))
+        value: Any = group["lr"]
+        rate = self._rates.get(id(group))
         if not group["params"]:
             return value
         device = group["params"][0].device
-        if rate is not None and value is rate.shown and value.device == device and value is not group.get("initial_lr"):
+        if (
+            rate is not None
+            and value is rate.shown
+            and rate.memory.device == device
+            and value is not group.get("initial_lr")
+        ):
             return value
         is_users = isinstance(value, Tensor) and (rate is None or value is not rate.shown)
         if is_users and rate is None and value.device == device:

@@ -22,18 +22,15 @@ class SgdRule(FusedOptimizer):
 
     def _rule(self, group: Group) -> tuple[Update, dict[str, Any]]:
         settings = dict(
-            lr=group["lr"], momentum=group["momentum"], dampening=group["dampening"],
-            weight_decay=group["weight_decay"], has_momentum=_is_on(group["momentum"]), nesterov=bool(group["nesterov"]),
+            lr=group["lr"], momentum=group["momentum"], dampening=group["dampening"], nesterov=bool(group["nesterov"]),
+            weight_decay=group["weight_decay"], has_momentum=_is_on(group["momentum"]),
             decay_after_momentum=bool(self._setting(group, "wd_after_momentum")), rounds_step=self._ROUNDS_STEP,
         )  # fmt: skip
         return Update(formulas.sgd, _is_dampened(group), True), settings
 
     def _form(self, group: Group, may_skip: bool) -> Any:
-        return (
-            super()
-            ._form(group, may_skip)
-            ._replace(other=(self._stand_ins, self._reads_model_gradients, _is_dampened(group)))
-        )
+        form = super()._form(group, may_skip)
+        return form._replace(other=(self._stand_ins, self._reads_model_gradients, _is_dampened(group)))
 
     def _counts_steps(self, group: Group) -> bool:
         return _is_dampened(group)

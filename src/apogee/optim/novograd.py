@@ -158,7 +158,8 @@ class _Norms:
         forms = [(vector.shape, vector.dtype, vector.device) for vector in self.vectors]
         if earlier is not None and identical(earlier._owners, self._owners) and earlier._forms == forms:
             self.vectors = [held.copy_(new) for held, new in zip(earlier.vectors, self.vectors)]
-        self._forms, self._views = forms, [view for vector in self.vectors for view in vector.unbind()]
+        self._forms: list[Any] = forms
+        self._views = [view for vector in self.vectors for view in vector.unbind()]
         for param, view in zip(self._owners, self._views):
             states[param][NORM_KEY] = view
         group[_VECTORS_KEY] = list(self.vectors)
