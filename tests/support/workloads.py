@@ -10,6 +10,7 @@ from apex.contrib.clip_grad import clip_grad_norm_
 from apex.optimizers import FusedAdam, FusedSGD
 from support.amp_c_cases import CASES, make_flag, make_lists
 from support.compare import BF16, F16, F32, F64
+from support.user_formulas import EveryOperation, Lion
 
 SHAPES = [(8192 + 3,), (0,), (5,)]
 
@@ -27,6 +28,8 @@ def launch_multi_tensor(device):
     FusedAdam([param], master_weights=True, max_grad_norm=1.0).step()
     FusedAdam([param], state_dtype=BF16).step()
     FusedSGD([param], lr=0.1, momentum=0.9, state_dtype=BF16).step()
+    Lion([param], capturable=True).step()
+    EveryOperation([param], state_dtype=F32).step()
 
 
 def launch_everything(device):
