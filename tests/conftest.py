@@ -53,8 +53,7 @@ def device(request, fresh_start, monkeypatch):
     name, backend = TARGETS[request.param]
     monkeypatch.setenv("APOGEE_BACKEND", backend)
     if request.param == "portable_unread":
-        for module in ("apogee._runtime.tensors", "apogee._multi_tensor.tracing"):
-            monkeypatch.setattr(module + ".is_on_host", lambda tensor: False)
+        monkeypatch.setattr("apogee._runtime.tensors._HOST", None)
     if request.param == "emulated":
         request.getfixturevalue("emulated")
     if backend == "kernels" and not HAS_KERNELS:
@@ -82,6 +81,13 @@ def gpu(fresh_start, monkeypatch):
         pytest.skip("needs a GPU")
     monkeypatch.setenv("APOGEE_BACKEND", "kernels")
     return torch.device("cuda", 0)
+
+
+@pytest.fixture
+def kernels(request):
+    """The device that runs our kernels: the GPU, or else the CPU with the emulator."""
+    request.getfixturevalue("gpu" if HAS_GPU else "emulated")
+    return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 
 
 @pytest.fixture

@@ -187,11 +187,10 @@ def test_moving_gradients_are_followed(gpu):
 
 
 @pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer")
-def test_compute_sanitizer_finds_nothing(gpu, monkeypatch):
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_compute_sanitizer_finds_nothing(gpu, monkeypatch, tool):
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # so that each tensor has bounds of its own
     program = "import torch; from support.workloads import launch_everything as run; run(torch.device('cuda', 0))"
-    command = ["compute-sanitizer", "--error-exitcode=9", sys.executable, "-c", program]
+    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=9", sys.executable, "-c", program]
     result = subprocess.run(command, cwd=ROOT / "tests", capture_output=True, text=True)
-    assert result.returncode == 0 and "ERROR SUMMARY: 0 errors" in result.stdout, (
-        result.stdout[-3000:] + result.stderr[-3000:]
-    )
+    assert result.returncode == 0 and " 0 errors" in result.stdout, result.stdout[-3000:] + result.stderr[-3000:]

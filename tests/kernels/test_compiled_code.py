@@ -101,4 +101,4 @@ def test_every_kernel_has_vector_loads_and_no_spills(sources, version, which, tm
                 faults.append((source, f"{name} has local memory, or {body.count(';')} instructions"))
             if name not in SMALL_KERNELS and not WIDE_LOAD.search(body):
                 faults.append((source, f"{name} has no wide load"))
-    assert not faults, f"{len(faults)} faults, such as in {faults[0][0].path}:\n{faults[0][0].variant}\n{faults[0][1]}"
+    assert not len(faults), "\n".join(f"{each.path}: {each.variant[:300]}\n{fault}" for each, fault in faults[:3])

@@ -51,12 +51,18 @@ def test_no_tensors(device):
     assert (total.tolist(), each.shape, total.device) == ([0.0], (0,), device)
 
 
-@pytest.mark.parametrize("values", [[math.inf], [math.nan], [1e30], [1.5e19, 1.5e19]], ids=str)
+@pytest.mark.parametrize("values", [[math.inf], [math.nan], [1e30]], ids=str)
 def test_a_non_finite_norm_sets_the_flag(device, values):
     flag = make_flag(device)
     total, _ = amp_C.multi_tensor_l2norm(333, flag, [[torch.tensor([value], device=device) for value in values]])
     assert flag.item() == 1
     assert not math.isfinite(total.item())
+
+
+def test_squares_that_only_overflow_together_give_their_norm(device):
+    flag = make_flag(device)
+    total, _ = amp_C.multi_tensor_l2norm(333, flag, [[torch.tensor([1.5e19], device=device) for _ in range(2)]])
+    assert (total.item(), flag.item()) == (pytest.approx(1.5e19 * 2**0.5, rel=1e-6), 0)
 
 
 def test_unscaling_comes_before_squaring(device):

@@ -165,3 +165,10 @@ def test_every_float_argument_may_be_a_tensor(device):
     lr, beta1, beta2, eps, decay = (torch.tensor([x], device=device) for x in (0.5, 0.5, 0.75, 0.125, 0.25))
     amp_C.multi_tensor_adam(333, make_flag(device), lists, lr.cpu(), beta1, beta2, eps, 2, 1, 1, decay)
     assert_rounded(lists[1][0], want)
+
+
+def test_a_list_with_an_integer_counter_is_scaled(device):
+    sources = [torch.tensor([3.0], device=device), torch.tensor(2**40 + 1, device=device)]
+    targets = [torch.zeros_like(source) for source in sources]
+    amp_C.multi_tensor_scale(333, make_flag(device), [sources, targets], 1.0)
+    assert [target.item() for target in targets] == [3.0, 2**40 + 1]

@@ -6,6 +6,8 @@ from torch import nn
 
 from apex.contrib.clip_grad import clip_grad_norm_
 from support import formulas
+from apogee._multi_tensor import jobs
+from apogee._multi_tensor.plan import Plan
 from support.compare import BF16, F16, F32, F64, FLOATS, assert_rounded, assert_same, exact, name_of, snapshot
 from support.machine import grad_scaler, needs_torch
 from support.optimizers import make_params, set_grads
@@ -54,11 +56,7 @@ def test_nothing_is_written_when_nothing_needs_clipping(device, request):
     if request.node.callspec.id in ("portable_unread", "gpu_portable"):
         pytest.skip("without reading the norm, torch's operators have to multiply by 1")
     signalling_nan = torch.tensor([0x7F800001], dtype=torch.int32, device=device)  # any product would change its bits
-    from apogee.ops.plan import Plan
-
-    from apogee.portable import scale
-
-    Plan([[signalling_nan.view(F32)]]).run(scale.scale, torch.ones((), device=device))
+    Plan([[signalling_nan.view(F32)]], written=[0]).run(jobs.scale, torch.ones((), device=device))
     assert signalling_nan.item() == 0x7F800001
 
 

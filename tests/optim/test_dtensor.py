@@ -4,8 +4,9 @@ import importlib
 import pytest
 import torch
 
+from support import emulator
 from support.compare import BF16, assert_same
-from support.machine import HAS_GPU, HAS_KERNELS, needs_torch
+from support.machine import HAS_GPU, needs_torch
 from support.optimizers import RECIPES, make_params, train
 from support.ranks import GROUPS, NCCL, run_on_ranks
 
@@ -22,9 +23,9 @@ def test_every_placement_behaves_like_whole_tensors(group):
 
 
 @needs_torch(2, 7)
-@pytest.mark.skipif(HAS_GPU or not HAS_KERNELS, reason="needs Triton's interpreter")
+@pytest.mark.skipif(HAS_GPU or not emulator.COMPILER, reason="needs the emulator")
 def test_the_kernels_run_on_the_shards():
-    run_on_ranks(checks("sharded_training").train_in_the_interpreter, 2)
+    run_on_ranks(checks("sharded_training").train_in_the_emulator, 2)
 
 
 @needs_torch(2, 7)
@@ -65,7 +66,5 @@ def test_distributed_checkpoint_keeps_the_masters_of_plain_parameters(device):
     optimizer = RECIPES["adam_masters"].build(params)
     train(optimizer, params, [0, 1])
     optimizer.zero_grad()
-    assert_same(resume(None).param_groups_master, optimizer.param_groups_master)
-    assert list(optimizer.state[params[0]]) == ["exp_avg", "exp_avg_sq"]
-    with pytest.warns(UserWarning, match="no master weights"):
-        resume(dcp.StateDictOptions(flatten_optimizer_state_dict=True))
+    for options in (None, dcp.StateDictOptions(flatten_optimizer_state_dict=True)):
+        assert_same(resume(options).param_groups_master, optimizer.param_groups_master)

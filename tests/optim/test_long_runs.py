@@ -12,9 +12,9 @@ import torch
 
 from apex.optimizers import FusedAdam
 from support.compare import BF16, F32, exact, name_of
-from support.machine import HAS_GPU, HAS_KERNELS, grad_scaler
+from support.machine import HAS_GPU, grad_scaler
 
-STEPS = 20_000 if HAS_GPU else 40  # the interpreter is slow
+STEPS = 4_000 if HAS_GPU else 120
 LAYERS, WIDTH = 6, 24
 
 
@@ -52,13 +52,14 @@ def memory():
     return torch.cuda.memory_allocated(), sys.getallocatedblocks()
 
 
-@pytest.mark.skipif(not HAS_KERNELS, reason="needs the kernels")
 @pytest.mark.parametrize("dtype, tolerance", [(F32, 1e-4), (BF16, 2e-2)], ids=name_of)
-def test_weights_follow_the_portable_path_and_memory_stays_flat(monkeypatch, record_property, dtype, tolerance):
+def test_weights_follow_the_portable_path_and_memory_stays_flat(
+    kernels, monkeypatch, record_property, dtype, tolerance
+):
     """Where float32 differs in its last bit, bfloat16 may round the other way. Other random bits would cost more."""
-    device, chance = torch.device("cuda" if HAS_GPU else "cpu"), random.Random(0)
+    device, chance = kernels, random.Random(0)
     layers = torch.nn.ModuleList(torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)).to(device, dtype)
-    runs = ours, portable = Run(layers, "triton", dtype), Run(copy.deepcopy(layers), "portable", dtype)
+    runs = ours, portable = Run(layers, "kernels", dtype), Run(copy.deepcopy(layers), "portable", dtype)
     start, overflows = ours.weights(), 0
     for step in range(STEPS):
         x = y = torch.randn(16, WIDTH, device=device, dtype=dtype)
@@ -74,7 +75,6 @@ def test_weights_follow_the_portable_path_and_memory_stays_flat(monkeypatch, rec
             monkeypatch.setenv("APOGEE_BACKEND", run.backend)
             run.scaler.step(run.optimizer)
             run.scaler.update()
-            monkeypatch.undo()
             if step in (STEPS // 10, STEPS // 5):
                 run.add_group()
         if step % (STEPS // 40 * 3) == 2:

@@ -9,7 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from apogee._runtime.versions import TORCH
+from apogee._runtime import versions
+
+# No old torch runs on a recent GPU, but our code can take its branches there.
+TORCH = versions.TORCH = versions.major_minor(os.environ.get("PRETEND_TORCH", torch.__version__))
 
 ROOT = Path(__file__).resolve().parents[2]
 HAS_GPU = torch.cuda.is_available()

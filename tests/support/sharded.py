@@ -139,9 +139,8 @@ def lean_state_rounds_replicas_alike_and_shards_apart(grid):
             dist.all_gather(parts, shard)
             assert len(torch.stack(parts).float().unique(dim=0)) == distinct
             assert float((exact(whole(param)) < 1).double().mean()) == pytest.approx(0.5, abs=0.03)
-            assert {(each.dtype, each.placements) for each in optimizer.state[param].values()} == {
-                (BF16, param.placements)
-            }
+            moments = [value for key, value in optimizer.state[param].items() if key != "step"]
+            assert {(each.dtype, each.placements) for each in moments} == {(BF16, param.placements)}
 
 
 def clipping_equals_that_of_whole_tensors(grid, orders):

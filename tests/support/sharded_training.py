@@ -17,7 +17,8 @@ from apex import amp
 from apex.contrib.clip_grad import clip_grad_norm_
 from apex.optimizers import FusedSGD
 from apex.parallel import DistributedDataParallel, Reducer
-from support import formulas
+from apogee._runtime import backend
+from support import emulator, formulas
 from support.compare import BF16, F64, assert_rounded, assert_same, exact
 from support.machine import ROOT
 from support.optimizers import RECIPES, Model
@@ -211,12 +212,9 @@ def train_offloaded():
         run.check(name, 2)
 
 
-def train_in_the_interpreter():
-    os.environ["APOGEE_BACKEND"] = "triton"  # which forbids the portable path
-    from support import interpreter
-
-    interpreter.keep_masks_boolean()
-    interpreter.round_bfloat16_to_nearest()
+def train_in_the_emulator():
+    os.environ["APOGEE_BACKEND"] = "kernels"  # which forbids the portable path
+    backend._gpus[torch.device("cpu")] = emulator.shared_gpu()
     for name, strategy in [("adam_one_pass", "fsdp"), ("lamb", "fsdp+tp")]:
         run = Run(name, strategy)
         run.train(range(2))

@@ -75,14 +75,14 @@ struct Place {
 
   template <class T>
   DEVICE void load(const T* column, Chunk<T, WIDTH>& chunk) const {
-    if (!MASKED) return chunk.load(column + start);
-    EACH chunk.items[i] = holds(i) ? column[start + i] : T();
+    if (!MASKED) chunk.load(column + start);
+    else EACH chunk.items[i] = holds(i) ? column[start + i] : T();
   }
 
   template <class T>
   DEVICE void store(T* column, const Chunk<T, WIDTH>& chunk) const {
-    if (!MASKED) return chunk.store(column + start);
-    EACH if (holds(i)) column[start + i] = chunk.items[i];
+    if (!MASKED) chunk.store(column + start);
+    else EACH if (holds(i)) column[start + i] = chunk.items[i];
   }
 
   DEVICE int64 recall(const int64* fingerprints) const {

@@ -3,7 +3,7 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)  // or ptxas spills, to fit more blocks
 #define UNROLLED _Pragma("unroll")
 
 #include "_runtime/intrinsics.cuh"

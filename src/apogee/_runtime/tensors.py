@@ -15,6 +15,7 @@ Scalar = Union[float, Tensor]  # a tensor has one element, and is read on its de
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
 
+_HOST = "cpu"
 _overrides_operators = functools.lru_cache(maxsize=64)(versions.overrides_operators)
 
 
@@ -43,7 +44,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 def is_on_host(tensor: Tensor) -> bool:
     """Whether reading the tensor's value is possible and waits for nothing."""
-    return tensor.device.type == "cpu" and is_plain(tensor)
+    return tensor.device.type == _HOST and is_plain(tensor)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

@@ -150,6 +150,9 @@ class ApexOptimizer(FusedOptimizer):
             self._follow_group_step(group)
         saved = super().state_dict()
         saved[SETTINGS_KEY] = {mode: bool(getattr(self, mode)) for mode in self._MODES}
+        for index, group in enumerate(self.param_groups):  # so that a load can tell if someone has edited the count
+            if "step" in group:
+                saved[SETTINGS_KEY][f"step of group {index}"] = group["step"]
         return saved
 
     def _adapt_group(self, name: str, group: Group, theirs: Group, saved: Mapping[str, Any]) -> None:
@@ -185,11 +188,13 @@ class ApexOptimizer(FusedOptimizer):
                 group["step"] = torch.tensor([group.get("step", 0)], dtype=torch.int32, device="cpu")
 
     def _only_step_was_written(self, saved: Mapping[str, Any], index: int, present: Group) -> bool:
-        """Whether `saved` is our own state dict, with another count for the group and none for its parameters.
+        """Whether someone gave the group in `saved` another count, and its parameters none.
 
         torch.distributed.checkpoint leaves that when it loads a checkpoint of Apex's format, and so does Megatron.
         """
         theirs, counts = saved["param_groups"][index], self._counts.of.get(id(present))
+        if int(theirs["step"]) != int(saved.get(SETTINGS_KEY, {}).get(f"step of group {index}", theirs["step"])):
+            return True
         held = [saved["state"].get(key, {}).get(COUNT_KEY) for key in theirs["params"]]
         if (
             counts is None

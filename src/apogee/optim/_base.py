@@ -359,17 +359,16 @@ class FusedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
         if any(self._setting(group, "master_weights") for group in self.param_groups):
-            saved[MASTERS_KEY] = [group["params"] for group in self._master_groups(create=False)]
+            saved[MASTERS_KEY] = [group["params"] for group in self._master_groups()]
         return saved
 
-    def _master_groups(self, create: bool) -> list[Group]:
+    def _master_groups(self) -> list[Group]:
         """One {'params': [...]} for each group, with a master or None for each parameter."""
         listed = []
         for group in self.param_groups:
             states = [self.state.get(param, {}) for param in group["params"]]
             wanted = [(p, state) for p, state in zip(group["params"], states) if self._wants_master(p, group)]
-            if create:
-                self._masters.provide([(param, state) for param, state in wanted if param.requires_grad])
+            self._masters.provide([(param, state) for param, state in wanted if param.requires_grad])
             found = {id(param): self._masters.find(param, state) for param, state in wanted}
             listed.append({"params": [found.get(id(param)) for param in group["params"]]})
         return listed

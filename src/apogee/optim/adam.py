@@ -68,7 +68,7 @@ class FusedAdam(ApexOptimizer):
     @property
     def param_groups_master(self) -> list[Group]:
         """One {'params': [...]} for each group, with each parameter's master or None. A float32 weight is its own."""
-        listed = self._master_groups(create=True)
+        listed = self._master_groups()
         for group, masters in zip(self.param_groups, listed):
             for position, param in enumerate(group["params"] if self._setting(group, "master_weights") else ()):
                 if param.element_size() > 2:

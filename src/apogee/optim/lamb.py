@@ -135,7 +135,7 @@ class FusedMixedPrecisionLamb(_Lamb):
     @property
     def param_groups_full_precision(self) -> list[Group]:
         """Empty until the first step; then one {'params': [...]} for each group, with masters or None."""
-        return self._master_groups(create=True) if self.state or self._masters.waiting else []
+        return self._master_groups() if self.state or self._masters.waiting else []
 
     @param_groups_full_precision.setter
     def param_groups_full_precision(self, groups: list[Group]) -> None:

@@ -24,6 +24,16 @@ _OTHER_ADAMWS = (("optimi", "optimi", "AdamW"), ("flashoptim", "flashoptim", "Fl
 _SCALED_UP = ("unscale+clip+adamw", "adamw-lean")  # these also show what ten times the tensors cost
 
 
+class _Lion(optim.FormulaOptimizer):
+    @staticmethod
+    def update(
+        param: Tensor, grad: Tensor, exp_avg: Tensor, *, lr: float, betas: Any = (0.9, 0.99), weight_decay: float
+    ) -> tuple[Tensor, Tensor]:
+        beta1, beta2 = betas
+        direction = (beta1 * exp_avg + (1 - beta1) * grad).sign()
+        return param - lr * (direction + weight_decay * param), beta2 * exp_avg + (1 - beta2) * grad
+
+
 def _stepping(kind: Callable[..., Any], **options: Any) -> Build:
     return lambda params: kind(params, **options).step
 
@@ -73,6 +83,7 @@ def _recipes(on_gpu: bool) -> Iterator[tuple[str, int, torch.dtype, dict[str, Bu
     yield "clip-idle", 4, torch.float32, {name: _clipping(clip, False) for name, clip in clips.items()}  # type: ignore[arg-type]
     sgd = {"apogee": _stepping(optim.FusedSGD, **_SGD), **_from_torch(torch.optim.SGD, on_gpu, **_SGD)}
     yield "sgd", 20, torch.float32, sgd
+    yield "lion", 20, torch.float32, {"apogee": _stepping(_Lion, **_ADAMW)}
     yield "lamb", 44, torch.float32, {"apogee": _stepping(optim.FusedLAMB, lr=1e-4)}
     if on_gpu:
         others = {
