@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from apex.contrib.clip_grad import clip_grad_norm_
-from support import formulas
 from apogee._multi_tensor import jobs
 from apogee._multi_tensor.plan import Plan
+from support import formulas
 from support.compare import BF16, F16, F32, F64, FLOATS, assert_rounded, assert_same, exact, name_of, snapshot
 from support.machine import grad_scaler, needs_torch
 from support.optimizers import make_params, set_grads
