@@ -104,15 +104,14 @@ class Program:
         skips = [] if skip is None else [skip]
         self.nodes = reachable([*skips, *(node for effect in effects for node in effect.nodes())])
         self.host, self.device, self.element = ([n for n in self.nodes if n.level is level] for level in Level)
+        self._given = [node for node in self.host if not isinstance(node.kind, Operation)]
+        self._computed = [(node, node.kind) for node in self.host if isinstance(node.kind, Operation)]
         used = [*skips, *(operand for node in self.element for operand in node.operands)]
         used += [node for effect in self.element_effects for node in effect.nodes()]
         self.scalars = list(dict.fromkeys(node for node in used if node.level < Level.ELEMENT))  # that elements use
 
     def host_values(self, numbers: Sequence[float]) -> dict[Node, Any]:
-        values: dict[Node, Any] = {}
-        for node in self.host:
-            if isinstance(node.kind, Operation):
-                values[node] = on_host(node.kind, [values[operand] for operand in node.operands])
-            else:
-                values[node] = numbers[node.detail] if node.kind is Source.NUMBER else node.detail
+        values = {node: numbers[node.detail] if node.kind is Source.NUMBER else node.detail for node in self._given}
+        for node, operation in self._computed:
+            values[node] = on_host(operation, *map(values.__getitem__, node.operands))
         return values

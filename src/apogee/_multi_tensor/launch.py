@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from apogee._multi_tensor.codegen import Shape, Variant
-from apogee._multi_tensor.graph import Program
+from apogee._multi_tensor.graph import Program, Source
 from apogee._multi_tensor.layout import Section
 from apogee._multi_tensor.table import make_grid, upload, upload_stream
 from apogee._multi_tensor.tracing import Arguments
-from apogee._runtime.gpu import Gpu, Source
+from apogee._runtime import gpu as runtime
+from apogee._runtime.gpu import Gpu
 from apogee._runtime.streams import stream_handle
 
 _HELPER_THREADS = 128  # as in map.cu and scalars.cu
@@ -23,12 +24,16 @@ _HEAD = struct.Struct("Q4i")
 
 
 def choose_shape(program: Program, variant: Variant) -> Shape:
-    """The fastest of a sweep on an H100 and an H200."""
-    if program.totals and not variant.writes:
-        return Shape(threads=256, unroll=4, block_limit=2**13)
+    """The fastest of a sweep on an H100. For plain updates, any shape reaches the floor."""
     if program.totals:
-        return Shape(threads=128, unroll=2, block_limit=2**15)
-    return Shape(threads=128, unroll=4 if variant.loaded_bytes <= 16 else 2)
+        return Shape(256, 4, block_limit=2**15) if variant.writes else Shape(256, 8, block_limit=2**13)
+    if len(variant.columns) == 1:  # clipping, which mostly has nothing to do and then costs only its blocks' starts
+        return Shape(256, 4, block_limit=2**13)
+    if any(node.kind is Source.NOISE for node in program.element):  # its set-up is worth sharing
+        return Shape(64, 2 if variant.loaded_bytes > 48 else 1, least_span=3)
+    if any(node.kind is Source.DIFFERS for node in program.element):
+        return Shape(64, 2)
+    return Shape(128, 4 if variant.loaded_bytes <= 16 else 2)
 
 
 class _Compiled:
@@ -37,7 +42,7 @@ class _Compiled:
     def __init__(self, gpu: Gpu, program: Program, path: str) -> None:
         self.program, self.variant = program, Variant(program)
         self.shape = choose_shape(program, self.variant)
-        self.kernels = gpu.kernels(Source(path, self.variant.header(self.shape)))
+        self.kernels = gpu.kernels(runtime.Source(path, self.variant.header(self.shape)))
         self._pointers = struct.Struct(f"3Q2i{2 * len(program.inputs)}Q16x")
         self._real = "d" if program.real is torch.float64 else "f"
         self._last: tuple[bytes | None, bytes] = (None, b"")

@@ -12,7 +12,7 @@ from apogee._multi_tensor.bits import fingerprint_count
 from apogee._multi_tensor.cache import BoundedCache
 from apogee._multi_tensor.operations import C_TYPES
 from apogee._multi_tensor.overlap import extent, find_sharing
-from apogee._multi_tensor.table import pack
+from apogee._multi_tensor.table import pack, unpack
 from apogee._runtime import backend, tensors, versions
 from apogee._runtime.gpu import Gpu
 
@@ -49,10 +49,7 @@ class Section:
             return addresses
         known = self._picked.get(column)
         if known is None or known[0] != addresses:
-            known = self._picked[column] = (
-                addresses,
-                pack(map(memoryview(addresses).cast("q").__getitem__, self.rows)),
-            )
+            known = self._picked[column] = (addresses, pack(map(unpack(addresses).__getitem__, self.rows)))
         return known[1]
 
 
@@ -80,7 +77,8 @@ class Layout:
         places = [[t.data_ptr() if ok else 0 for t, ok in zip(*pair)] for pair in zip(lists, plain)]
         self._extents = [[extent(t) if ok else 0 for t, ok in zip(*pair)] for pair in zip(lists[:depth], plain)]
         self.sharing = find_sharing(places[:depth], self._extents, roles.written)
-        self._note(places, tuple(map(pack, places)))
+        self._empties = [column.count(0) for column in places]
+        self._note(tuple(map(pack, places)))
         # A guard for each list, since one guard refuses a tensor that it meets twice, as in an in-place call.
         self._guards = [versions.metadata_guard(column) for column in lists] if self.all_plain and rows else []
 
@@ -150,10 +148,10 @@ class Layout:
                 return single(column, "lies in memory in another order than its partners")
         return Path.KERNEL
 
-    def _note(self, places: list[list[int]], packed: Addresses, starts: frozenset[int] | None = None) -> None:
+    def _note(self, packed: Addresses, starts: frozenset[int] | None = None) -> None:
         if starts is None:
-            starts = frozenset(place for column in self.roles.written for place in places[column] if place)
-        self.last = (places, packed, starts)  # as one value, since threads share layouts
+            starts = frozenset(place for column in self.roles.written for place in unpack(packed[column]) if place)
+        self.last = (packed, starts)  # as one value, since threads share layouts
 
     def locate(self, lists: Lists, steady: Container[int] = ()) -> Addresses | None:
         """Each list's addresses, or None if these lists have another layout.
@@ -163,25 +161,26 @@ class Layout:
         """
         if not self._guards:
             return None
-        (before, packed, starts), moved = self.last, {}
+        (before, starts), moved, now = self.last, {}, []
         for index, column in enumerate(lists):
             if index not in steady and not self._guards[index](*column):
                 return None
-            places = versions.addresses_unless(column, before[index])
-            if places is not None:
-                freed = places.count(0) != before[index].count(0)
+            now.append(pack(map(Tensor.data_ptr, column)))
+            if now[index] != before[index]:
+                moved[index] = unpack(now[index])
+                freed = moved[index].count(0) != self._empties[index]
                 if freed or (index in steady and not self._guards[index](*column)):
                     return None
-                moved[index] = places
         if not moved:
-            return packed
-        now = [moved.get(index, places) for index, places in enumerate(before)]
-        packed = tuple(pack(moved[index]) if index in moved else known for index, known in enumerate(packed))
+            return before
         # A list that is only read, as gradients are, moves often. It is enough to see that it hit no written tensor.
         only_read = moved.keys().isdisjoint(self.roles.written) and all(map(starts.isdisjoint, moved.values()))
-        if not only_read and find_sharing(now[: len(self._extents)], self._extents, self.roles.written) != self.sharing:
-            return None
-        self._note(now, packed, starts if only_read else None)
+        if not only_read:
+            places = list(map(unpack, now[: len(self._extents)]))
+            if find_sharing(places, self._extents, self.roles.written) != self.sharing:
+                return None
+        packed = tuple(now[index] if index in moved else known for index, known in enumerate(before))
+        self._note(packed, starts if only_read else None)
         return packed
 
 
@@ -209,7 +208,7 @@ def recall_layout(lists: Lists, roles: Roles) -> tuple[Layout, Addresses] | None
 def learn_layout(lists: Lists, roles: Roles, describe: Describe) -> tuple[Layout, Addresses]:
     """The layout of equally long `lists`, and their addresses, with 0 for a tensor that has none."""
     layout, key = Layout(lists, roles, describe), _key(lists, roles)
-    addresses = layout.last[1]
+    addresses = layout.last[0]
     if key is not None and layout.all_plain:
         known = [layout, *(_layouts.get(key) or [])[: _LOOKALIKES - 1]]
         _layouts.put(key, known, cost=len(known) * max(len(lists) * len(lists[0]), 32))

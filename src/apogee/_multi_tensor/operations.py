@@ -79,7 +79,7 @@ def _rounding(dtype: torch.dtype) -> Operation:
 ROUNDED = {dtype: _rounding(dtype) for dtype in C_TYPES}
 
 
-def on_host(operation: Operation, operands: list[Any]) -> Any:
+def on_host(operation: Operation, *operands: Any) -> Any:
     """The result as a kernel would give it: inf or NaN where Python raises."""
     try:
         if operation.on_host is not None:

@@ -6,9 +6,9 @@ each row's place in the lists (n), and a guide with the row of every 2^k-th bloc
 
 from __future__ import annotations
 
-import array
 import bisect
 import itertools
+import struct
 from typing import Iterable, NamedTuple, Sequence
 
 import torch
@@ -23,7 +23,12 @@ _captured: dict[tuple[object, ...], Tensor] = {}  # a graph may replay at any ti
 
 
 def pack(values: Iterable[int]) -> bytes:
-    return array.array("q", values).tobytes()
+    numbers = tuple(values)
+    return struct.pack(f"{len(numbers)}q", *numbers)
+
+
+def unpack(packed: bytes) -> list[int]:
+    return memoryview(packed).cast("q").tolist()
 
 
 def upload(device: torch.device, packed: bytes, stream: int | None) -> Tensor:

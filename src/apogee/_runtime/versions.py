@@ -90,12 +90,6 @@ def metadata_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return lambda *others: _metadata(others) == expected
 
 
-def addresses_unless(tensors: Sequence[Tensor], known: list[int]) -> list[int] | None:
-    """The tensors' addresses, or None if they are the `known` ones."""
-    addresses = list(map(Tensor.data_ptr, tensors))
-    return None if addresses == known else addresses
-
-
 def _metadata(tensors: Sequence[Tensor]) -> list[Any]:
     return [
         isinstance(t, Tensor)

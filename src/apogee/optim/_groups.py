@@ -40,7 +40,7 @@ def has_none(values: Iterable[Any]) -> bool:
 
 
 def is_number(value: Any) -> bool:
-    return value.numel() == 1 if isinstance(value, Tensor) else hasattr(value, "__float__")
+    return type(value) is float or (value.numel() == 1 if isinstance(value, Tensor) else hasattr(value, "__float__"))
 
 
 def check_hyperparameters(name: str, group: Group, error: type[Exception] = TypeError) -> None:
@@ -55,7 +55,9 @@ def check_hyperparameters(name: str, group: Group, error: type[Exception] = Type
         raise error(f"{name}['betas'] is {betas!r}; it takes two numbers, or tensors of one element.")
     corrects = group.get("bias_correction", True)
     for beta in betas:
-        if not isinstance(beta, Tensor) and not (0 <= beta < 1 or (beta == 1 and not corrects)):
+        if (type(beta) is float or not isinstance(beta, Tensor)) and not (
+            0 <= beta < 1 or (beta == 1 and not corrects)
+        ):
             raise ValueError(f"{name}['betas'] is {betas!r}; each beta must be at least 0 and below 1.")
 
 

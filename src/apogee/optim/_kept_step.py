@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import gc
 import operator
 import weakref
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -44,6 +46,18 @@ class Member(NamedTuple):
     state: State  # a copy, with what is missing added
     copy: Tensor | None  # the model's weight, if a master is updated in its place
     prints: Tensor | None
+
+
+def _identities(objects: tuple[Any, ...]) -> bytes:
+    """Their ids, straight from the tuple's own array: forty times as fast as calling `id`."""
+    return ctypes.string_at(id(objects) + tuple.__basicsize__, tuple.__itemsize__ * len(objects))
+
+
+def _contents(states: Sequence[State]) -> tuple[Any, ...]:
+    """The values of all these dicts, in one call where it can be."""
+    if set(map(type, states)) <= {dict}:
+        return tuple(gc.get_referents(*states))
+    return tuple(value for state in states for value in state.values())
 
 
 def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -95,15 +109,12 @@ class Cohort:
         lists = self.lists(tuple(map(_GRAD, self.sources)), [[state[key] for state in states] for key in self.keys])
         return Plan(lists, self._describe, written=range(1, len(lists)), sparse=[0], fingerprints=self.prints)
 
-    def keep(self, plan: Plan, states: Sequence[State], places: Sequence[int], on_death: Any) -> None:
-        """Remember the plan's layout, and the states by their `places` in the optimizer's dict."""
+    def keep(self, plan: Plan, states: Sequence[State], on_death: Any) -> None:
+        """Remember the plan's layout, and which tensors the states hold."""
         self._layout, self._addresses, self._is_sharded = plan.layout, plan.addresses[1:], plan.spread is not None
-        self._pick_states = _picker(places) if min(places) >= 0 else None
-        self._watched = [operator.itemgetter(key) for key in (*self.keys, *[COUNT_KEY] * self.is_counted)]
-        columns = [list(map(getter, states)) for getter in self._watched]
         # Ids can stand for the tensors, because the death of any ends this step.
-        self._ids = [list(map(id, column)) for column in columns]
-        self._references = [weakref.ref(tensor, on_death) for column in columns[: len(self.keys)] for tensor in column]
+        self._ids = {key: [id(state[key]) for state in states] for key in (*self.keys, *[COUNT_KEY] * self.is_counted)}
+        self._references = [weakref.ref(state[key], on_death) for key in self.keys for state in states]
         self._steady = () if self._is_complex else range(1, len(plan.shards))
         self.has_bfloat16 = any(torch.bfloat16 in each.dtypes[1 : 2 + len(self.keys)] for each in plan.layout.sections)
         # A parameter's random bits depend only on what replicas and checkpoints agree on.
@@ -111,23 +122,24 @@ class Cohort:
         first = self.group_index * _GROUP_STRIDE
         self.labels = pack(first + position + shard * _SHARD_STRIDE for position, shard in zip(self.positions, shards))
 
-    def replan(self, all_states: Sequence[State]) -> Plan | None:
+    def find_state(self, all_states: Mapping[Any, State], places: Mapping[int, int]) -> bool:
+        """Whether the states still hold the same tensors. Notes their `places`, by id, among all states' contents."""
+        states = [all_states.get(param, {}) for param in self.params]
+        if any([id(state.get(key)) for state in states] != ids for key, ids in self._ids.items()):
+            return False
+        self._pickers = [_picker([places[each] for each in self._ids[key]]) for key in self.keys]
+        return True
+
+    def replan(self, all_states: Mapping[Any, State], contents: tuple[Any, ...]) -> Plan | None:
         """This step's plan, or None if more has changed than the gradients' addresses."""
-        states = () if self._pick_states is None else self._pick_states(all_states)
-        try:
-            columns = [tuple(map(getter, states)) for getter in self._watched]
-        except KeyError:
-            return None
-        for column, ids in zip(columns, self._ids):
-            if list(map(id, column)) != ids:
-                return None
         grads = tuple(map(_GRAD, self.sources))
         if (self._is_sharded or self._is_complex) and has_none(grads):
             return None
         if self._is_sharded:
-            plan: Plan | None = self.plan(states)
+            plan: Plan | None = self.plan([all_states[param] for param in self.params])
         else:
-            plan = Plan.like(self._layout, self.lists(grads, columns[: len(self.keys)]), self.prints, self._steady)
+            lists = self.lists(grads, [pick(contents) for pick in self._pickers])
+            plan = Plan.like(self._layout, lists, self.prints, self._steady)
         return plan if plan is not None and plan.addresses[1:] == self._addresses else None
 
 
@@ -139,7 +151,7 @@ class KeptStep:
 
     def __init__(self, optimizer: FusedOptimizer, forms: Sequence[Form]) -> None:
         self._groups, self._forms = list(optimizer.param_groups), forms
-        self._params = [list(group["params"]) for group in self._groups]
+        self._params = [tuple(group["params"]) for group in self._groups]
         self._idle: list[Tensor] = []  # without gradients
         self._deaths: list[Any] = []
         fresh: dict[Tensor, State] = {}
@@ -169,12 +181,11 @@ class KeptStep:
                 if member.copy is not member.param and MASTER_KEY in member.state:
                     optimizer.state[member.param].pop(MASTER_KEY, None)
         optimizer._masters.keep_only(self._groups, optimizer.state)
-        self._keys = list(map(id, optimizer.state))
-        places = dict(zip(self._keys, range(len(self._keys))))
+        self._seen: tuple[bytes, ...] = ()  # the ids in the state, when the cohorts last looked
         for cohort, plan in self.first:
             states = [optimizer.state.get(param, {}) for param in cohort.params]
             cohort.is_counted = id(cohort.group) in optimizer._counts.of
-            cohort.keep(plan, states, [places.get(id(param), -1) for param in cohort.params], self._deaths.append)
+            cohort.keep(plan, states, self._deaths.append)
 
     def _members(self, optimizer: FusedOptimizer, index: int, form: Form, fresh: dict[Tensor, State]) -> list[Member]:
         group, stand_ins, members = self._groups[index], optimizer._stand_ins, []
@@ -258,13 +269,21 @@ class KeptStep:
         if self._deaths or forms != self._forms or not identical(groups, self._groups):
             return None
         for group, params in zip(groups, self._params):
-            if not identical(group["params"], params):
+            if _identities(tuple(group["params"])) != _identities(params):
                 return None
-        if list(map(id, optimizer.state)) != self._keys or set(map(type, map(_GRAD, self._idle))) - {type(None)}:
+        if self._idle and set(map(type, map(_GRAD, self._idle))) != {type(None)}:
             return None
-        states, bound = list(optimizer.state.values()), []
+        state, bound = optimizer.state, []
+        states = tuple(state.values())
+        contents = _contents(states)
+        seen = tuple(map(_identities, (tuple(state), states, contents)))
+        if seen != self._seen:
+            places = dict(zip(map(id, contents), range(len(contents))))
+            if not all(cohort.find_state(state, places) for cohort in self._cohorts_kept):
+                return None
+            self._seen = seen
         for cohort in self._cohorts_kept:
-            plan = cohort.replan(states)
+            plan = cohort.replan(state, contents)
             if plan is None:
                 return None
             bound.append((cohort, plan))
