@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 from typing import TYPE_CHECKING
 
@@ -30,3 +31,20 @@ def deprecated_warning(msg: str) -> None:
     distributed = torch.distributed
     if not (distributed.is_available() and distributed.is_initialized() and distributed.get_rank() != 0):
         warnings.warn(msg, DeprecatedFeatureWarning, stacklevel=2)
+
+
+class RankInfoFormatter(logging.Formatter):
+    """Offers `%(rank_info)s`: the data, tensor, pipeline and virtual rank."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        from apex.transformer.parallel_state import get_rank_info
+
+        record.rank_info = get_rank_info()
+        return super().format(record)
+
+
+_handler = logging.StreamHandler()
+_handler.setFormatter(RankInfoFormatter("%(asctime)s %(levelname)s %(name)s, ranks %(rank_info)s: %(message)s"))
+_library_root_logger = logging.getLogger(__name__)
+_library_root_logger.addHandler(_handler)
+_library_root_logger.propagate = False

@@ -1,0 +1,1 @@
+from apex.transformer._ucc_util import HAS_UCC

@@ -1,0 +1,1 @@
+"""Helpers for the tests of Apex and of its clients."""

@@ -1,0 +1,1 @@
+"""Fixtures that the tests of Apex and of its clients import."""
