@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 import torch
+import torch.distributed as dist
 
 
 def current_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def device_for(model: torch.nn.Module) -> torch.device:
+    """The current device, except for a model on the CPU in a world that gloo serves."""
+    first = next(model.parameters(), None)
+    on_cpu = first is not None and first.device.type == "cpu"
+    return (
+        torch.device("cpu") if on_cpu and dist.is_initialized() and dist.get_backend() == "gloo" else current_device()
+    )
 
 
 def autocast(device_type: str, dtype: torch.dtype | None) -> torch.autocast:

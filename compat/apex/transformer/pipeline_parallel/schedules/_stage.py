@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from apex.transformer import parallel_state
-from apex.transformer._device import current_device
+from apex.transformer._device import device_for
 from apex.transformer.pipeline_parallel._transfer import Shape, Transfer, require_shape
 from apex.transformer.pipeline_parallel.schedules._steps import Graph, backward_from_loss, forward_step
 from apex.transformer.pipeline_parallel.schedules._timetable import Step, Timetable
@@ -92,7 +92,7 @@ class Stage:
     def __post_init__(self) -> None:
         self.losses: list[Any] = []
         self.rank = parallel_state.get_pipeline_model_parallel_rank()
-        self._slot, self._device = 0, current_device()
+        self._slot, self._device = 0, device_for(self.chunks[0])
         self._in_flight: collections.deque[Transfer | None] = collections.deque()
         # Messages are used in the order in which they came.
         self._activations: collections.deque[list[Tensor]] = collections.deque()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from apex.transformer import parallel_state
-from apex.transformer._device import autocast, current_device
+from apex.transformer._device import autocast, device_for
 from apex.transformer.enums import ModelType
 from apex.transformer.pipeline_parallel.p2p_communication import FutureTensor
 from apex.transformer.pipeline_parallel.utils import get_model_type, get_num_microbatches, unwrap_model
@@ -63,7 +63,7 @@ def forward_step(
     inputs = _arrived(input_tensor)
     unwrap_model(model).set_input_tensor(list(inputs))
     extra = () if checkpoint_activations_micro_batch is None else (checkpoint_activations_micro_batch,)
-    with autocast(current_device().type, dtype if dtype in HALVES and not disable_autocast else None):
+    with autocast(device_for(model).type, dtype if dtype in HALVES and not disable_autocast else None):
         output, loss_func = forward_step_func(batch, model, *extra)
         if parallel_state.is_pipeline_last_stage():
             loss, reduced = loss_func(output)
