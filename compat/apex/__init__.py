@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import warnings
 from typing import TYPE_CHECKING
 
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
 
 __all__ = ["amp", "fp16_utils", "multi_tensor_apply", "normalization", "optimizers", "parallel", "transformer"]
 # Many libraries import apex only to see whether it is there, so each subpackage loads on first use.
-__getattr__ = importing_getattr(__name__, __all__)
+__getattr__ = importing_getattr(__name__, __all__, RankInfoFormatter="_logging", _library_root_logger="_logging")
 
 
 def __dir__() -> list[str]:
@@ -31,20 +30,3 @@ def deprecated_warning(msg: str) -> None:
     distributed = torch.distributed
     if not (distributed.is_available() and distributed.is_initialized() and distributed.get_rank() != 0):
         warnings.warn(msg, DeprecatedFeatureWarning, stacklevel=2)
-
-
-class RankInfoFormatter(logging.Formatter):
-    """Offers `%(rank_info)s`: the data, tensor, pipeline and virtual rank."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        from apex.transformer.parallel_state import get_rank_info
-
-        record.rank_info = get_rank_info()
-        return super().format(record)
-
-
-_handler = logging.StreamHandler()
-_handler.setFormatter(RankInfoFormatter("%(asctime)s %(levelname)s %(name)s, ranks %(rank_info)s: %(message)s"))
-_library_root_logger = logging.getLogger(__name__)
-_library_root_logger.addHandler(_handler)
-_library_root_logger.propagate = False

@@ -7,10 +7,15 @@ import sys
 from typing import Any, Callable, Collection
 
 
-def importing_getattr(package: str, lazy_submodules: Collection[str] = ()) -> Callable[[str], Any]:
-    """A package's `__getattr__` that imports its lazy submodules, and whatever an import statement asks for."""
+def importing_getattr(package: str, lazy_submodules: Collection[str] = (), **homes: str) -> Callable[[str], Any]:
+    """A package's `__getattr__` that imports its lazy submodules, and whatever an import statement asks for.
+
+    `homes` gives, for other lazy names, the submodule that defines them.
+    """
 
     def get(name: str) -> Any:
+        if name in homes:
+            return getattr(importlib.import_module(f"{package}.{homes[name]}"), name)
         # `hasattr` needs an AttributeError, and no exception can be both, so the caller decides.
         importing = sys._getframe(1).f_code.co_name == "_handle_fromlist" and not name.startswith("__")
         if importing or name in lazy_submodules:

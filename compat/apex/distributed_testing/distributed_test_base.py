@@ -1,17 +1,27 @@
-"""Test cases whose methods run once on each rank. Torch's test framework needs the package `expecttest`."""
+"""Test cases whose methods run once on each rank."""
 
 from __future__ import annotations
 
+import importlib.util
 import re
 import unittest
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch.testing._internal.common_distributed import MultiProcessTestCase
 from torch.utils import collect_env
 
 from apex.distributed_testing._ucc_util import HAS_UCC
+
+if TYPE_CHECKING or all(map(importlib.util.find_spec, ("expecttest", "numpy"))):
+    from torch.testing._internal.common_distributed import MultiProcessTestCase
+else:
+
+    class MultiProcessTestCase(unittest.TestCase):
+        """Tools that only import this module, such as `apogee check`, need not have torch's test framework."""
+
+        def setUp(self) -> None:
+            raise ModuleNotFoundError("Torch's test framework needs more packages: pip install expecttest numpy")
 
 
 def _driver_version() -> tuple[int, ...]:
@@ -47,7 +57,7 @@ class DistributedTestBase(MultiProcessTestCase):
         self._spawn_processes()
 
     @classmethod
-    def _run(cls, rank: int, test_name: str, file_name: str, pipe: Any, **kwargs: Any) -> None:
+    def _run(cls, rank: int, test_name: str, file_name: str, pipe: Any, **kwargs: Any) -> None:  # type: ignore[override]
         case = cls(test_name)
         case.rank, case.file_name = rank, file_name
         if torch.cuda.is_available():

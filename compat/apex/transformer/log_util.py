@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import logging
 
-import apex
+from apex._logging import _library_root_logger
 
 
 def get_transformer_logger(name: str) -> logging.Logger:
@@ -11,4 +11,4 @@ def get_transformer_logger(name: str) -> logging.Logger:
 
 
 def set_logging_level(verbosity: int | str) -> None:
-    apex._library_root_logger.setLevel(verbosity)
+    _library_root_logger.setLevel(verbosity)

@@ -1,5 +1,7 @@
 """The tensor-parallel pieces, against whole tensors in float64."""
 
+import contextlib
+import io
 import itertools
 from unittest import mock
 
@@ -9,7 +11,7 @@ from torch.nn import functional
 
 from apex.transformer import tensor_parallel, utils
 from apex.transformer._device import current_device
-from apex.transformer.pipeline_parallel.utils import average_losses_across_data_parallel_group, calc_params_l2_norm
+from apex.transformer.pipeline_parallel import utils as loop
 from apex.transformer.tensor_parallel import ColumnParallelLinear, RowParallelLinear, cross_entropy, mappings
 from apogee._runtime.versions import TORCH
 from parallel_checks.common import assert_close, drawn, drawn_in_group, start_two_shards
@@ -189,10 +191,23 @@ def check_norm_average_and_flat_chunks():
     row, tied = built(RowParallelLinear, weight, F32), built(ColumnParallelLinear, weight, F32, bias=False)
     row.bias.data.fill_(3)
     tied.weight.shared = True
-    assert calc_params_l2_norm([row, tied], False) == pytest.approx(float(exact(weight).square().sum() + 36) ** 0.5)
+    assert loop.calc_params_l2_norm([row, tied], False) == pytest.approx(
+        float(exact(weight).square().sum() + 36) ** 0.5
+    )
     assert_same(utils.gather_split_1d_tensor(utils.split_tensor_into_1d_equal_chunks(weight)), weight.flatten())
     large = weight.new_full((), 60000 - 64 * (torch.distributed.get_rank() // 2), dtype=F16)  # the sum overflows
-    assert average_losses_across_data_parallel_group([large]).tolist() == [60000 - 32 * (size - 1)]
+    assert loop.average_losses_across_data_parallel_group([large]).tolist() == [60000 - 32 * (size - 1)]
+
+
+def check_reports():
+    start_two_shards()
+    rank, optimizer = torch.distributed.get_rank(), torch.optim.SGD([torch.tensor([3.0, -4.0])], 1)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        loop.print_params_min_max_norm(mock.Mock(optimizer=optimizer), 7)
+        loop.report_memory("step")
+    _, figures, *memory = printed.getvalue().splitlines()
+    assert [float(figure) for figure in figures.split(",")] == [7, rank, 1, 0, -4, 3, 5]
+    assert [line.partition(" |")[0] for line in memory] == ([f"[Rank {rank}] step memory (MB)"] if rank < 2 else [])
 
 
 def check_bad_input():

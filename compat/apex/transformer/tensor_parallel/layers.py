@@ -43,8 +43,9 @@ def _shard(
     shape[dim] //= get_tensor_model_parallel_world_size()
     weight = nn.Parameter(torch.empty(shape, dtype=dtype, device="cpu" if on_cpu else current_device()))
     if on_cpu:
-        cut = shape[dim], dim, init_method, stride, keep_whole
-        return weight, _initialize_affine_weight_cpu(weight, *whole, *cut, params_dtype=dtype)
+        return weight, _initialize_affine_weight_cpu(
+            weight, *whole, shape[dim], dim, init_method, stride, keep_whole, params_dtype=dtype
+        )
     _initialize_affine_weight_gpu(weight, init_method, dim, stride)
     return weight, None
 
