@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from apogee.cli.bench.job import Job, installed
 from apogee.cli.bench.layers import layer_jobs, with_torch_peers
+from apogee.cli.bench.one_rank import join_one_rank_group
 from apogee.ops.cross_entropy import SoftmaxCrossEntropyLoss
 from apogee.ops.focal_loss import focal_loss
 
@@ -25,6 +26,14 @@ def _our_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 def _torch_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return functional.cross_entropy(logits, labels, reduction="none", label_smoothing=_SMOOTHING)
+
+
+def _vocab_parallel_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    transformer = importlib.import_module("apex.transformer")  # it exists under Apex's name only
+    if transformer.parallel_state.is_unitialized():
+        join_one_rank_group(logits.device)
+        transformer.parallel_state.initialize_model_parallel()
+    return transformer.tensor_parallel.vocab_parallel_cross_entropy(logits, labels, _SMOOTHING)
 
 
 def _our_focal_loss(logits: Tensor, targets: Tensor, positives: Tensor) -> Tensor:
@@ -58,9 +67,10 @@ def jobs(device: torch.device) -> Iterator[Job]:
         functions["Liger"] = liger(label_smoothing=_SMOOTHING, reduction="none")
     for rows, width in [(8192, 50257), (4096, 128256)] if on_gpu else [(32, 50257)]:
         make_inputs = functools.partial(_inputs, rows, width, dtype, device)
-        yield from layer_jobs(
-            "cross_entropy", f"{rows}x{width}", functions, make_inputs, 3 * rows * width * element_bytes
-        )
+        size, floor = f"{rows}x{width}", 3 * rows * width * element_bytes
+        yield from layer_jobs("cross_entropy", size, functions, make_inputs, floor)
+        one_shard = {"apogee": _vocab_parallel_cross_entropy, "torch": _torch_cross_entropy}
+        yield from layer_jobs("vocab_parallel_loss", size, one_shard, make_inputs, floor)
 
     anchors = 16 * 49104 if on_gpu else 4096
     functions = with_torch_peers(_our_focal_loss, _torch_focal_loss, device)
