@@ -39,6 +39,7 @@ assert settings() == settings_before
 def test_every_apex_module_imports_silently_and_starts_and_patches_nothing():
     paths = [path.relative_to(ROOT / "compat").with_suffix("") for path in (ROOT / "compat").rglob("*.py")]
     names = sorted(".".join(part for part in path.parts if part != "__init__") for path in paths)
+    names = [name for name in names if not name.endswith("distributed_test_base")]  # imports torch's test framework
     result = run_python("-c", IMPORT_EVERYTHING, json.dumps(names))
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
 

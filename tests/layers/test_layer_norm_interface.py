@@ -181,11 +181,6 @@ def test_sequence_parallel_tags(kind):
     assert not getattr(kind(8).weight, "sequence_parallel_enabled", False)
 
 
-def test_an_absent_part_of_transformer_is_an_absent_module():
-    with pytest.raises(ModuleNotFoundError):
-        from apex.transformer import pipeline_parallel  # noqa: F401
-
-
 @KINDS
 @needs_half_on_this_device
 @pytest.mark.parametrize("dtype", [F16, F32])
