@@ -19,7 +19,7 @@ PROGRAMS = {
         import apex.contrib.fmha as attention  # -apex.contrib.fmha
         from apex.optimizers import FP16_Optimizer  # -apex.optimizers.FP16_Optimizer
         from apex.fp16_utils import *  # +apex.fp16_utils
-        from apex.transformer import parallel_state  # -apex.transformer.parallel_state
+        from apex.transformer import parallel_state  # +apex.transformer.parallel_state
         import apex.optimizers.FusedAdam  # -apex.optimizers.FusedAdam
         import apex.contrib.unheard_of  # -apex.contrib.unheard_of
         import amp_C, fused_adam_cuda  # +amp_C -fused_adam_cuda

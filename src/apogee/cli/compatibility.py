@@ -50,7 +50,13 @@ SUPPORTED = (
         "dense",
     ),
     _entry("apex.contrib.conv_bias_relu", "Runs torch's own convolution, in any layout.", "dense"),
-    _entry("apex.transformer apex.transformer.enums", "The enums. The parallel machinery is absent."),
+    _entry(
+        "apex.transformer apex.transformer.enums apex.transformer.parallel_state apex.transformer.tensor_parallel "
+        "apex.transformer.pipeline_parallel apex.transformer.pipeline_parallel.schedules apex.transformer.amp "
+        "apex.transformer._data apex.transformer.testing apex.distributed_testing apex.testing",
+        "Runs on gloo and on CPUs too. Pipelines under torch's DDP reduce every microbatch.",
+        "transformer",
+    ),
     _entry(
         "apex.transformer.functional scaled_softmax_cuda scaled_masked_softmax_cuda generic_scaled_masked_softmax_cuda "
         "scaled_upper_triang_masked_softmax_cuda fused_rotary_positional_embedding",
@@ -78,15 +84,10 @@ SUPPORTED = (
 
 ABSENT = (
     _entry(
-        "apex.transformer.parallel_state apex.transformer.tensor_parallel apex.transformer.pipeline_parallel "
-        "apex.transformer.microbatches apex.transformer.utils apex.transformer._data",
-        "`megatron.core`, or `torch.distributed.tensor.parallel` and `torch.distributed.pipelining`",
-    ),
-    _entry("apex.transformer.amp", "`torch.amp.GradScaler`, with its overflow flag reduced over the model's ranks"),
-    _entry("apex.transformer.log_util apex.RankInfoFormatter", "`logging`"),
-    _entry(
-        "apex.transformer.testing apex.transformer._ucc_util apex.distributed_testing apex.testing",
-        "`torch.multiprocessing.spawn` and your own fixtures",
+        "apex.transformer.testing.standalone_gpt apex.transformer.testing.standalone_bert "
+        "apex.transformer.testing.standalone_transformer_lm apex.transformer.testing.arguments "
+        "apex.transformer.testing.global_vars",
+        "the models of `megatron.core`",
     ),
     _entry("apex.RNN", "`torch.nn.LSTM`, `torch.nn.GRU` or `torch.nn.RNN`"),
     _entry("apex.reparameterization", "`torch.nn.utils.weight_norm`"),
