@@ -1,24 +1,15 @@
 """The `device` fixture runs a test once on every backend that this machine has."""
 
 import os
-from pathlib import Path
 
 import hypothesis
 import pytest
 import torch
 
 from support import emulator
-from support.machine import HAS_GPU, HAS_KERNELS, ROOT
+from support.machine import HAS_GPU, ROOT
 
 os.environ.setdefault("APOGEE_CACHE_DIR", str(ROOT / ".kernel_cache"))  # shared by the workers, and by later runs
-
-if HAS_KERNELS and not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
-    from support.interpreter import keep_masks_boolean, patch_the_language_once_a_launch, round_bfloat16_to_nearest
-
-    keep_masks_boolean()
-    patch_the_language_once_a_launch()
-    round_bfloat16_to_nearest()
 
 torch.set_num_threads(1)
 hypothesis.settings.register_profile(
@@ -56,10 +47,6 @@ def device(request, fresh_start, monkeypatch):
         monkeypatch.setattr("apogee._runtime.tensors._HOST", None)
     if request.param == "emulated":
         request.getfixturevalue("emulated")
-    if backend == "kernels" and not HAS_KERNELS:
-        if Path(request.module.__file__).parent.name == "layers":
-            pytest.skip("the layers' kernels need Triton")
-        monkeypatch.setattr("apogee.ops.triton_choice.serves", lambda device: False)
     return torch.device(name, 0) if name == "cuda" else torch.device(name)
 
 

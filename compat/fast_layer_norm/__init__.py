@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from apogee.ops import layer_norm_explicit as _explicit
-from apogee.ops.layer_norm import fit_parameters as _fit_parameters
+from apex.contrib.layer_norm.layer_norm import fit_parameters as _fit_parameters
+from apex.normalization import _explicit
 
 
 def ln_fwd(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> list[Tensor]:

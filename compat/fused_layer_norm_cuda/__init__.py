@@ -6,7 +6,7 @@ from typing import Sequence
 
 from torch import Tensor
 
-from apogee.ops import layer_norm_explicit as _explicit
+from apex.normalization import _explicit
 
 
 def forward(x: Tensor, shape: Sequence[int], eps: float) -> list[Tensor]:

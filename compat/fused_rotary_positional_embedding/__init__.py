@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from apogee.ops import rope as _ops
+from apex.transformer.functional import _rotations as _ops
 
 
 def _image(t: Tensor, *tables: Tensor) -> _ops.Rotation:

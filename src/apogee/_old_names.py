@@ -12,6 +12,15 @@ _RECORD = "types:SimpleNamespace"  # for an object of which a migration only rea
 
 # old module: {old name: "module:name"}
 MOVED: dict[str, dict[str, str]] = {
+    "apogee.nn.layer_norm": {
+        **{name: f"apogee.nn:{name}" for name in ("FusedLayerNorm", "FusedRMSNorm")},
+        **{name: f"apex.normalization:{name}" for name in ("MixedFusedLayerNorm", "MixedFusedRMSNorm")},
+        "FastLayerNorm": "apex.contrib.layer_norm:FastLayerNorm",
+    },
+    "apogee.ops.layer_norm": {
+        "normalize": "apogee.nn._norms:normalize",
+        "normalize_by_weight": "apex.contrib.layer_norm.layer_norm:normalize_by_weight",
+    },
     "apogee.optim._masters": {"MasterWeights": _RECORD, "WriteWatch": _RECORD},
 }
 

@@ -13,44 +13,23 @@ from pathlib import Path
 import pytest
 import torch
 
-from apogee._multi_tensor import layout
-from apogee._multi_tensor.cache import BoundedCache
-from apogee._runtime import backend, nvrtc
-from apogee._runtime.gpu import Gpu, Source
+from apogee._runtime import nvrtc
 from support.machine import ROOT
-from support.workloads import launch_multi_tensor
+from support.recorder import recording
+from support.workloads import launch_everything
 
 # They handle a few numbers for each tensor or row, so the width of their loads does not matter.
-SMALL_KERNELS = {"prepare_rows", "fold_rows", "compute"}
+SMALL_KERNELS = {"prepare_rows", "fold_rows", "compute", "add_up", "join_slices"}
 MOST_INSTRUCTIONS = 6000  # a loop that was unrolled by mistake spills nothing, and is many times slower
+NARROW = re.compile(r"VECTOR = [12];")  # for odd sizes
 WIDE_LOAD = re.compile(r"ld\.global(\.\w+)*\.(v4\.[bfu]32|v2\.[bfu](32|64))")
-
-
-class Recorder(Gpu):
-    """A GPU that notes what it is asked to compile, and launches nothing."""
-
-    multiprocessors = 132
-
-    def __init__(self):
-        self.sources = {Source("_runtime/probe.cu"): None}
-
-    def kernels(self, source):
-        self.sources[source] = None
-        return dict.fromkeys(source.kernel_names(), self)
-
-    def launch(self, *arguments):
-        pass
 
 
 @pytest.fixture(scope="module")
 def sources():
-    with pytest.MonkeyPatch.context() as patch:
-        recorder = Recorder()
-        patch.setenv("APOGEE_BACKEND", "kernels")
-        patch.setitem(backend._gpus, torch.device("cpu"), recorder)
-        patch.setattr(layout, "_layouts", BoundedCache(2**16))  # which hold their GPU
-        launch_multi_tensor(torch.device("cpu"))
-    return list(recorder.sources)
+    with recording() as found:
+        launch_everything(torch.device("cpu"))
+    return list(found)
 
 
 def require(found, what):
@@ -99,6 +78,6 @@ def test_every_kernel_has_vector_loads_and_no_spills(sources, version, which, tm
         for name, body in re.findall(r"\.entry (\w+)\((.*?)\n}\n(?=\s*(?:\.|//|$))", ptx, re.DOTALL):
             if "__local_depot" in body or body.count(";") > MOST_INSTRUCTIONS:
                 faults.append((source, f"{name} has local memory, or {body.count(';')} instructions"))
-            if name not in SMALL_KERNELS and not WIDE_LOAD.search(body):
+            if name not in SMALL_KERNELS and not NARROW.search(source.variant) and not WIDE_LOAD.search(body):
                 faults.append((source, f"{name} has no wide load"))
     assert not len(faults), "\n".join(f"{each.path}: {each.variant[:300]}\n{fault}" for each, fault in faults[:3])

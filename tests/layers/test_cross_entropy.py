@@ -104,7 +104,7 @@ def test_label_out_of_range(device, label, monkeypatch):
     with pytest.raises(IndexError, match=f"labels holds {label},"), monkeypatch.context() as patch:
         patch.setattr("apogee.ops.dispatch.is_on_host", lambda tensor: True)
         SoftmaxCrossEntropyLoss.apply(logits, labels, 0.1, -100)
-    monkeypatch.setattr("apogee.ops.dispatch.is_on_host", lambda tensor: False)
+    monkeypatch.setattr("apogee._runtime.tensors._HOST", None)
     losses, slopes = results(lambda x: SoftmaxCrossEntropyLoss.apply(x, labels, 0.1, -100), logits, torch.ones(3))
     assert losses.isnan().tolist() == slopes.isnan().all(1).tolist() == [False, False, True]
 

@@ -8,7 +8,7 @@ from apex.contrib.focal_loss.focal_loss import focal_loss
 from apex.contrib.transducer import TransducerLoss
 from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
 from apex.mlp import mlp_function
-from apogee.nn.layer_norm_functions import fused_layer_norm_affine, fused_rms_norm_affine
+from apex.normalization.fused_layer_norm import fused_layer_norm_affine, fused_rms_norm_affine
 from apogee.ops.dense import dense_gelu_dense
 from apogee.ops.group_norm import group_norm
 from apogee.testing import gradcheck, gradgradcheck

@@ -6,8 +6,10 @@ import weakref
 import pytest
 import torch
 
-from apogee.nn import FastLayerNorm, FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm, MixedFusedRMSNorm
-from apogee.ops import layer_norm as op
+from apex.contrib.layer_norm import FastLayerNorm
+from apex.normalization import FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm, MixedFusedRMSNorm
+from apogee._ops import layer_norm as op
+from apogee._runtime import versions
 from support.compare import BF16, F16, F32, F64, FLOATS, assert_rounded, assert_same, exact, name_of
 from support.norms import KINDS, assert_norm, filled, formula, reference, results
 
@@ -147,16 +149,16 @@ def test_second_derivatives(device, kind, lean):
 @KINDS
 def test_small_inputs_go_to_torch_unless_kernels_are_demanded(gpu, monkeypatch, kind, size, own):
     layer, x = kind(1024).to(gpu, BF16), torch.randn(size, 1024, device=gpu, dtype=BF16)
-    assert type(layer(x).grad_fn).__name__ == "NormBackward"
+    assert type(layer(x).grad_fn).__name__ == "LayerNormBackward"
     monkeypatch.delenv("APOGEE_BACKEND")
-    own = own or (kind is FusedRMSNorm and not op.HAS_FUSED_RMS_NORM)
+    own = own or (kind is FusedRMSNorm and not versions.HAS_FUSED_RMS_NORM)
     y = layer(x)
-    assert (type(y.grad_fn).__name__ == "NormBackward") == own
+    assert (type(y.grad_fn).__name__ == "LayerNormBackward") == own
     assert y._base is None
 
 
 @KINDS
-@pytest.mark.parametrize("backend", ["auto", "triton"])
+@pytest.mark.parametrize("backend", ["auto", "kernels"])
 def test_cuda_autocast_gives_its_dtype(gpu, monkeypatch, kind, backend):
     monkeypatch.setenv("APOGEE_BACKEND", backend)
     layer, x = filled(kind(64), gpu), torch.randn(8, 64, device=gpu)

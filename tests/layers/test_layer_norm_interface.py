@@ -138,7 +138,7 @@ def test_bad_input(device, kind):
 def test_bad_input_to_the_extensions():
     x, row, column = torch.ones(3, 8), torch.ones(8), torch.ones(3)
     for message, call in {
-        "gradient of shape": lambda: extension.backward(x[:2], column, column, x, [8], 1e-5),
+        "gradient must have shape": lambda: extension.backward(x[:2], column, column, x, [8], 1e-5),
         "invvar of shape": lambda: extension.rms_backward(x, row, x, [8], 1e-5),
         "mean of shape": lambda: extension.backward(x, None, column, x, [8], 1e-5),
         "rows, 8": lambda: fast_layer_norm.ln_fwd(x[None], row, row, 1e-5),
@@ -162,7 +162,7 @@ def test_modules(kind):
         del state["bias"]
     assert_same(dict(layer.state_dict()), state)
     del layer.memory_efficient  # as in an old pickle
-    saved = pickle.dumps(layer, 2).replace(b"apogee.nn.layer_norm", b"apex.normalization.fused_layer_norm")
+    saved = pickle.dumps(layer, 2).replace(b"apogee.nn._norms", b"apex.normalization.fused_layer_norm")
     x = torch.randn(2, 8)
     assert_same([pickle.loads(saved)(x), copy.deepcopy(layer)(x)], [layer(x)] * 2)
 

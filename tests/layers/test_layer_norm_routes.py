@@ -3,10 +3,11 @@
 import pytest
 import torch
 
+from apex.contrib.layer_norm import FastLayerNorm
+from apex.normalization import FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm, MixedFusedRMSNorm
 from apex.normalization import fused_layer_norm as forms
 from apogee import backend
-from apogee.nn import FastLayerNorm, FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm, MixedFusedRMSNorm
-from support.compare import BF16, F16, F32, F64, assert_rounded, exact
+from support.compare import BF16, F16, F64, assert_rounded, exact
 from support.machine import needs_torch, needs_torchscript
 from support.norms import KINDS, assert_norm, filled, formula, reference, results
 from support.ranks import run_on_ranks
@@ -68,15 +69,15 @@ def test_compiling_whole(device):
 @KINDS
 @needs_torch(2, 4)
 @pytest.mark.parametrize("memory_efficient", [False, True])
-def test_the_compiler_gets_to_fuse_a_norm_that_keeps_its_input(monkeypatch, kind, memory_efficient):
+def test_the_compiler_gets_to_fuse_a_norm_that_keeps_its_input(emulated, monkeypatch, kind, memory_efficient):
     graphs = []
 
     def compiler(graph, inputs):
         graphs.append(graph.code)
-        return lambda *inputs: [torch.ones(2, 8)]  # the kernels could not run here
+        return graph
 
     torch.compiler.reset()
-    monkeypatch.setattr("apogee._runtime.backend.uses_kernels", lambda device: True)
+    monkeypatch.delenv("APOGEE_BACKEND")
     torch.compile(kind(8, memory_efficient=memory_efficient), fullgraph=True, backend=compiler)(torch.ones(2, 8))
     assert ["ops.apogee" in code for code in graphs] == [memory_efficient]
 
@@ -89,12 +90,12 @@ def test_a_captured_norm_runs_the_kernels_however_small(gpu, monkeypatch, kind):
         y = layer(x)
     x.normal_()
     graph.replay()
-    assert y.grad_fn.name() == "NormBackward"
+    assert y.grad_fn.name() == "LayerNormBackward"
     assert_rounded(y, reference(layer, x, x)[0])
 
 
 @KINDS
-@pytest.mark.parametrize("choice", ["auto", "triton"])
+@pytest.mark.parametrize("choice", ["auto", "kernels"])
 def test_inductor_under_autocast(gpu, monkeypatch, kind, choice):
     monkeypatch.setenv("APOGEE_BACKEND", choice)
     torch.compiler.reset()
@@ -167,19 +168,6 @@ def test_make_fx_sees_both_passes(device, kind):
     graph = make_fx(lambda x, dy: results(layer, x, dy))(torch.ones_like(x), torch.ones_like(dy))
     for got, want in zip(graph(x, dy), reference(layer, x, dy)):
         assert_rounded(got, want)
-
-
-@needs_torch(2, 4)
-@pytest.mark.parametrize("rms", [False, True])
-def test_the_operators_describe_themselves_truly(device, rms):
-    x, weight = (torch.randn(shape, device=device, requires_grad=True) for shape in [(3, 2, 4), (2, 4)])
-    checks = ("test_schema", "test_faketensor", "test_autograd_registration")
-    arguments = (x, weight, None, 1e-5, rms, F16, 8, False)
-    torch.library.opcheck(torch.ops.apogee.layer_norm.default, arguments, test_utils=checks)
-    with torch.no_grad():
-        y, mean, invvar = torch.ops.apogee.layer_norm(*arguments)
-    arguments = (y, x.detach(), None if rms else mean, invvar, weight.detach(), None, 1e-5, rms, False, F32, 8)
-    torch.library.opcheck(torch.ops.apogee.layer_norm_backward.default, arguments, test_utils=checks[:2])
 
 
 @KINDS

@@ -4,37 +4,18 @@ import torch
 import fused_rotary_positional_embedding as ext
 from apex import amp
 from apex.transformer.functional import fused_rope as rope
-from apogee.ops.rope import rotate
-from apogee.testing import gradgradcheck
+from apogee._ops.rotary import rotate
+from apogee.nn import functional
+from apogee.testing import gradcheck, gradgradcheck
 from support.compare import BF16, F16, F32, F64, FLOATS, assert_rounded, assert_same, exact, name_of
 from support.machine import needs_torch
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning")  # the interpreter's idle lanes
 
-
-def reference(t, cos, sin, dtype):
-    """In float64, with the roundings of eager arithmetic in `dtype`; autograd repeats them for the gradient."""
-    cos, sin, width = exact(cos.to(dtype)), exact(sin.to(dtype)), cos.shape[-1]
+def reference(t, cos, sin):
+    width = cos.shape[-1]
     u = t[..., :width]
     turned = torch.cat([-u[..., width // 2 :], u[..., : width // 2]], -1)
-    return torch.cat(
-        [
-            Round.apply(Round.apply(u, dtype) * cos, dtype) + Round.apply(Round.apply(turned, dtype) * sin, dtype),
-            t[..., width:],
-        ],
-        -1,
-    )
-
-
-class Round(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, values, dtype):
-        ctx.dtype = dtype
-        return values.to(dtype).to(F64, copy=True)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad.to(ctx.dtype).double(), None
+    return torch.cat([u * exact(cos) + turned * exact(sin), t[..., width:]], -1)
 
 
 def check(function, t, expected, dy=None):
@@ -50,13 +31,13 @@ def check(function, t, expected, dy=None):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
-def test_angles_with_the_roundings_of_the_eager_formula(device, dtype):
+def test_angles_are_rounded_once(device, dtype):
     t, freqs = torch.randn(3, 2, 9, 128, device=device).to(dtype), 9 * torch.randn(3, 1, 1, 128, device=device)
     angles = freqs.double() if dtype is F64 else freqs
     results = check(
         lambda t: rope.fused_apply_rotary_pos_emb(t, freqs),
         t,
-        lambda t: reference(t, angles.cos(), angles.sin(), dtype),
+        lambda t: reference(t, angles.cos(), angles.sin()),
     )
     assert all(each.is_contiguous() for each in results)
 
@@ -69,7 +50,7 @@ def test_tables_with_any_strides_and_a_transposed_result(device, dtype, features
         results = check(
             lambda t: rope.fused_apply_rotary_pos_emb_cached(t, cos, sin, True),
             t,
-            lambda t: reference(t, cos, sin, dtype),
+            lambda t: reference(t, cos, sin),
             dy,
         )
         assert all(each.transpose(0, 1).is_contiguous() for each in results)
@@ -83,7 +64,7 @@ def test_packed_sequences_and_tokens_outside_them(device, index):
     check(
         lambda t: rope.fused_apply_rotary_pos_emb_thd(t, bounds, freqs),
         t,
-        lambda t: reference(t, angles.cos(), angles.sin(), BF16),
+        lambda t: reference(t, angles.cos(), angles.sin()),
     )
 
 
@@ -96,8 +77,8 @@ def test_a_sequence_longer_than_the_table_is_noticed(device):
     if device.type == "cpu":
         with pytest.raises(RuntimeError, match="freqs has 2 positions"):
             ext.forward_thd(t, bounds, freqs)
-    unchecked = (t, freqs.cos(), freqs.sin(), bounds, False, False)
-    result = rotate(unchecked) if device.type == "cpu" else ext.forward_thd(t, bounds, freqs)
+    unchecked = (t[:, None], None, freqs.cos(), freqs.sin(), bounds, 1, (0, 1, 2), False)
+    result = rotate(*unchecked)[0] if device.type == "cpu" else ext.forward_thd(t, bounds, freqs)
     assert (result[:2] == 1).all() and result[2].isnan().all()
 
 
@@ -106,8 +87,8 @@ def test_images(device):
 
     def expected(t):
         grid = t.view(2, 2, 3, 2, 32)
-        by_row = reference(grid[..., :16], tables[0][:, :2, None], tables[1][:, :2, None], F16)
-        by_column = reference(grid[..., 16:], tables[2][:, None, :3], tables[3][:, None, :3], F16)
+        by_row = reference(grid[..., :16], tables[0][:, :2, None], tables[1][:, :2, None])
+        by_column = reference(grid[..., 16:], tables[2][:, None, :3], tables[3][:, None, :3])
         return torch.cat([by_row, by_column], -1).view(t.shape)
 
     got, dt = check(lambda t: rope.fused_apply_rotary_pos_emb_2d(t, 2, 3, *tables), t, expected, t)
@@ -155,12 +136,36 @@ def test_functions_and_the_extension_agree_with_the_functional_forms(device):
         assert not any(each.requires_grad for each in got)
 
 
-def test_two_derivatives_and_none_for_the_tables(device):
+def test_two_derivatives_and_those_of_learned_angles(device):
     t, freqs, bounds = small_case(device)
     for form, (x, *args) in zip([rope.FusedRoPEFunc.apply, *FORMS[1:]], arguments(t, freqs, bounds)):
         assert gradgradcheck(lambda x: form(x, *args), x, fast_mode=True)  # noqa: B023
-    sum(each.sum() for each in every_form(t, freqs.requires_grad_(), bounds)).backward()
-    assert freqs.grad is None
+    assert gradcheck(lambda t, freqs: every_form(t, freqs, bounds), (t, freqs.requires_grad_()), fast_mode=True)
+
+
+def test_a_subclass_rotates_or_refuses_learned_angles(device):
+    t, freqs, bounds = small_case(device)
+    subclass, angles = type("Subclass", (rope.FusedRoPETHDFunc,), {}), freqs[:, 0]
+    check(lambda t: subclass.apply(t, bounds, freqs), t[:, 0], lambda t: reference(t, angles.cos(), angles.sin()))
+    with pytest.raises(RuntimeError, match="angles no gradient"):
+        subclass.apply(t[:, 0], bounds, freqs.requires_grad_())
+
+
+@pytest.mark.parametrize("heads_dim", [1, 2])
+@pytest.mark.parametrize("table_shape", [(5, 8), (1, 5, 8), (2, 5, 16)], ids=str)
+def test_queries_and_keys_in_torchs_conventions(device, heads_dim, table_shape):
+    query, key = (torch.randn(2, 5, heads, 16, device=device).transpose(2, heads_dim) for heads in (6, 1))
+    cos, sin = torch.randn(2, *table_shape, device=device)
+    wide = [each.view(-1, *table_shape[-2:]).unsqueeze(heads_dim) for each in (cos, sin)]
+    for index, call in enumerate([lambda t: (t, key), lambda t: (query, t)]):
+        got, _ = check(
+            lambda t: functional.rotary(call(t), cos, sin, heads_dim=heads_dim)[index],  # noqa: B023
+            (query, key)[index],
+            lambda t: reference(t, *wide),
+        )
+        assert got.transpose(2, heads_dim).is_contiguous()
+    with pytest.raises(RuntimeError, match="may differ only in their number of heads"):
+        functional.rotary((query, key.half()), cos, sin, heads_dim=heads_dim)
 
 
 @needs_torch(2, 4)

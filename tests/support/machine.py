@@ -1,6 +1,5 @@
 """What this machine and this torch can do."""
 
-import importlib.util
 import os
 import subprocess
 import sys
@@ -16,8 +15,7 @@ TORCH = versions.TORCH = versions.major_minor(os.environ.get("PRETEND_TORCH", to
 
 ROOT = Path(__file__).resolve().parents[2]
 HAS_GPU = torch.cuda.is_available()
-HAS_TRITON = TORCH >= (2, 7) and importlib.util.find_spec("triton") is not None
-HAS_KERNELS = HAS_TRITON and (not HAS_GPU or torch.cuda.get_device_capability() >= (8, 0))
+HAS_KERNELS = HAS_GPU and torch.version.hip is None
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 
 
@@ -33,7 +31,7 @@ needs_half_on_this_device = pytest.mark.skipif(
 
 def run_python(*args, **variables):
     """Run Python in a process of its own, free of the settings that the tests made."""
-    environment = {k: v for k, v in os.environ.items() if k not in ("TRITON_INTERPRET", "APOGEE_BACKEND")}
+    environment = {k: v for k, v in os.environ.items() if k != "APOGEE_BACKEND"}
     command = [sys.executable, *map(str, args)]
     return subprocess.run(
         command, env={**environment, **variables}, capture_output=True, encoding="utf-8", timeout=1200

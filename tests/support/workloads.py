@@ -1,15 +1,14 @@
 """Calls that between them launch every kernel. Results are not looked at: the callers study the kernels."""
 
-import importlib
-from pathlib import Path
-
 import torch
 
 import amp_C
 from apex.contrib.clip_grad import clip_grad_norm_
 from apex.optimizers import FusedAdam, FusedSGD
+from apogee._ops.sample import Maker, all_samples
 from support.amp_c_cases import CASES, make_flag, make_lists
 from support.compare import BF16, F16, F32, F64
+from support.samples import outcome
 from support.user_formulas import EveryOperation, Lion
 
 SHAPES = [(8192 + 3,), (0,), (5,)]
@@ -32,8 +31,13 @@ def launch_multi_tensor(device):
     EveryOperation([param], state_dtype=F32).step()
 
 
+def launch_layers(device):
+    for sample in all_samples():
+        for size in sample.checked:
+            outcome(sample.ours, sample.inputs(Maker(device, BF16), *size))
+        outcome(sample.ours, sample.inputs(Maker(device, F32), *sample.checked[-1]))
+
+
 def launch_everything(device):
-    """Each other op family has a module `support/launch_<family>.py` with a function `launch(device)`."""
     launch_multi_tensor(device)
-    for path in sorted(Path(__file__).parent.glob("launch_*.py")):
-        importlib.import_module("support." + path.stem).launch(device)
+    launch_layers(device)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from apex.normalization import _explicit as explicit
 from apogee._runtime.versions import HAS_CUSTOM_OPS
-from apogee.ops import layer_norm_explicit as explicit
 
 _TYPES = {"normalized_shape": "SymInt[]", "eps": "float", "mean": "Tensor?"}
 

@@ -1,8 +1,6 @@
 from __future__ import annotations
 
-from apogee._runtime.versions import HAS_CUSTOM_OPS
-from apogee.nn.layer_norm import FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm, MixedFusedRMSNorm
-from apogee.nn.layer_norm_functions import (
+from apex.normalization._functions import (
     FusedLayerNormAffineFunction,
     FusedLayerNormAffineMixedDtypesFunction,
     FusedLayerNormFunction,
@@ -17,6 +15,9 @@ from apogee.nn.layer_norm_functions import (
     mixed_dtype_fused_layer_norm_affine,
     mixed_dtype_fused_rms_norm_affine,
 )
+from apex.normalization._mixed import MixedFusedLayerNorm, MixedFusedRMSNorm
+from apogee._runtime.versions import HAS_CUSTOM_OPS
+from apogee.nn import FusedLayerNorm, FusedRMSNorm
 
 if HAS_CUSTOM_OPS:
     from apex.normalization._operators import (

@@ -8,7 +8,8 @@ import torch
 
 from apogee._multi_tensor.bits import FINGERPRINT_RUN
 from apogee._multi_tensor.graph import Action, Effect, Level, Node, Program, Source, reachable
-from apogee._multi_tensor.operations import C_TYPES, Operation
+from apogee._multi_tensor.operations import Operation
+from apogee._runtime.gpu import C_TYPES
 from apogee._runtime.tensors import width_of
 
 _WARP, _ACCESS_BYTES = 32, 16

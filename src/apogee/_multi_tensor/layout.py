@@ -10,11 +10,10 @@ from torch import Tensor
 
 from apogee._multi_tensor.bits import fingerprint_count
 from apogee._multi_tensor.cache import BoundedCache
-from apogee._multi_tensor.operations import C_TYPES
 from apogee._multi_tensor.overlap import extent, find_sharing
 from apogee._multi_tensor.table import pack, unpack
 from apogee._runtime import backend, tensors, versions
-from apogee._runtime.gpu import Gpu
+from apogee._runtime.gpu import C_TYPES, Gpu
 
 Lists = Sequence[Sequence[Tensor]]
 Describe = Callable[[int, int], str]  # (column, row) -> the tensor's name in an error message

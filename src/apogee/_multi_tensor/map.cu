@@ -43,7 +43,7 @@ KERNEL(THREADS) map(const Arguments arguments) {
         job.apply(Place<WIDTH, false>{start + part * STRIDE + lane_start}, loaded[part], totals);
       }
     }
-    _Pragma("unroll 1") for (; start < stop; start += STRIDE) {
+    ROLLED for (; start < stop; start += STRIDE) {
       const Place<WIDTH, true> place{start + lane_start, (int)(stop - start) - lane_start};
       Job::Loaded loaded;
       job.load(place, loaded);

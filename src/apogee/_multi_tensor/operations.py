@@ -8,6 +8,8 @@ from typing import Any, Callable, NamedTuple
 
 import torch
 
+from apogee._runtime.gpu import C_TYPES
+
 
 class Operation(NamedTuple):
     name: str
@@ -56,19 +58,6 @@ NOT = Operation("not", "!{0}", operator.not_, torch.logical_not, gives_bool=True
 IS_FINITE = Operation("isfinite", "is_finite({0})", math.isfinite, torch.isfinite, gives_bool=True, is_exact=True)
 
 TAKE_NUMBERS = frozenset([ADD, SUB, MUL, DIV, LT, LE, EQ, NE, AND, OR])  # in torch; the rest want tensors only
-
-C_TYPES = {
-    torch.float16: "float16",
-    torch.bfloat16: "bfloat16",
-    torch.float32: "float",
-    torch.float64: "double",
-    torch.bool: "bool",
-    torch.uint8: "unsigned char",
-    torch.int8: "signed char",
-    torch.int16: "short",
-    torch.int32: "int",
-    torch.int64: "int64",
-}
 
 
 def _rounding(dtype: torch.dtype) -> Operation:

@@ -3,7 +3,10 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)  // or ptxas spills, to fit more blocks
+// A packed kernel takes few enough registers for that many blocks on a multiprocessor. Left alone, ptxas would spill.
+#define PACKED_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
+#define KERNEL(threads) PACKED_KERNEL(threads, 1)
+#define ROLLED _Pragma("unroll 1")
 #define UNROLLED _Pragma("unroll")
 
 #include "_runtime/intrinsics.cuh"
@@ -69,6 +72,14 @@ struct Chunk {
   DEVICE void load(const T* from) {
     UNROLLED for (int i = 0; i < BYTES / ALIGNMENT; ++i) load_bytes((const char*)from + i * ALIGNMENT, words[i]);
   }
+  // For memory that nothing writes during the launch.
+  DEVICE void read(const T* from) {
+    UNROLLED for (int i = 0; i < BYTES / ALIGNMENT; ++i) read_bytes((const char*)from + i * ALIGNMENT, words[i]);
+  }
+  // Makes the compiler unpack the items again, where it would keep each in a register of its own.
+  DEVICE void repack() {
+    UNROLLED for (int i = 0; i < BYTES / 4; ++i) conceal(words[i / (ALIGNMENT / 4)][i % (ALIGNMENT / 4)]);
+  }
   DEVICE void store(T* to) const {
     UNROLLED for (int i = 0; i < BYTES / ALIGNMENT; ++i) store_bytes((char*)to + i * ALIGNMENT, words[i]);
   }
@@ -80,11 +91,19 @@ struct Chunk<T, COUNT, false> {
   T items[COUNT];
 
   DEVICE void load(const T* from) { UNROLLED for (int i = 0; i < COUNT; ++i) items[i] = from[i]; }
+  DEVICE void read(const T* from) { load(from); }
+  DEVICE void repack() {}
   DEVICE void store(T* to) const { UNROLLED for (int i = 0; i < COUNT; ++i) to[i] = items[i]; }
 };
 
 DEVICE double quotient(double top, double bottom) { return top / bottom; }
 DEVICE double root(double value) { return sqrt(value); }
+DEVICE double exponential(double value) { return exp(value); }
+
+template <class Real>
+DEVICE Real not_a_number() { return __uint_as_float(0x7fc00000); }
+template <class Real>
+DEVICE Real lowest() { return sizeof(Real) == 8 ? -1.7976931348623157e308 : -3.4028234663852886e38; }  // finite
 
 // Unlike fmax and fmin, and like torch, these keep a NaN.
 template <class Real>
@@ -99,7 +118,7 @@ struct Sum {
   template <class T>
   static DEVICE T of(T a, T b) { return a + b; }
 };
-struct Largest {  // of values that are not negative
+struct Largest {
   template <class T>
   static DEVICE T of(T a, T b) { return maximum(a, b); }
 };

@@ -10,12 +10,26 @@ import re
 import struct
 from typing import Any, NamedTuple
 
+import torch
+
 from apogee._runtime import disk_cache, driver
 from apogee._runtime.errors import Unavailable
 
+C_TYPES = {
+    torch.float16: "float16",
+    torch.bfloat16: "bfloat16",
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.bool: "bool",
+    torch.uint8: "unsigned char",
+    torch.int8: "signed char",
+    torch.int16: "short",
+    torch.int32: "int",
+    torch.int64: "int64",
+}
 _VARIANT = "variant.cuh"
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
-_KERNEL = re.compile(r"^KERNEL\(\w+\) (\w+)\(", re.MULTILINE)
+_KERNEL = re.compile(r"^(?:PACKED_)?KERNEL\([\w, ]+\) (\w+)\(", re.MULTILINE)
 _PROBE_ANSWERS = (8128.0, 127.0, 2048.0, 2052.0, 256.0, 260.0, 0.75, 12.0)  # probe.cu says why
 
 

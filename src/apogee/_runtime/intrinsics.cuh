@@ -12,6 +12,20 @@ DEVICE void load_bytes(const void* from, unsigned (&words)[2]) {
   asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(from));
 }
 
+DEVICE void read_bytes(const void* from, unsigned (&words)[4]) {
+  asm volatile("ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(from));
+}
+
+DEVICE void read_bytes(const void* from, unsigned (&words)[2]) {
+  asm volatile("ld.global.nc.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(from));
+}
+
+DEVICE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
+DEVICE void conceal(unsigned& word) { asm volatile("" : "+r"(word)); }
+
 DEVICE void store_bytes(void* to, const unsigned (&words)[4]) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]),
                "r"(words[3]));
@@ -52,5 +66,12 @@ DEVICE float quotient(float top, float bottom) {
 DEVICE float root(float value) {
   float result;
   asm("sqrt.approx.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
+// Its error grows with the argument's size, as that of the argument's own rounding does. Subnormal results are 0.
+DEVICE float exponential(float value) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value * 1.4426950408889634f));
   return result;
 }

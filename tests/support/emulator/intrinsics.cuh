@@ -12,6 +12,11 @@ DEVICE void load_bytes(const void* from, unsigned (&words)[WORDS]) {
 }
 
 template <int WORDS>
+DEVICE void read_bytes(const void* from, unsigned (&words)[WORDS]) { load_bytes(from, words); }
+DEVICE void prefetch(const void*) {}
+DEVICE void conceal(unsigned&) {}
+
+template <int WORDS>
 DEVICE void store_bytes(void* to, const unsigned (&words)[WORDS]) {
   check_alignment(to, sizeof(words));
   __builtin_memcpy(to, words, sizeof(words));
@@ -34,3 +39,4 @@ DEVICE unsigned short half_of_float(float value) {
 
 DEVICE float quotient(float top, float bottom) { return top / bottom; }
 DEVICE float root(float value) { return sqrt(value); }
+DEVICE float exponential(float value) { return exp(value); }

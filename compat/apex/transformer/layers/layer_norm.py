@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
-from apogee import nn
+from apex import normalization
+from apex.contrib import layer_norm as contrib
 
 __all__ = ["FastLayerNorm", "FusedLayerNorm", "MixedFusedLayerNorm"]
 
@@ -15,7 +16,7 @@ def _tag(enabled: bool, *owners: Any) -> None:
             owner.sequence_parallel_enabled = enabled
 
 
-class FusedLayerNorm(nn.FusedLayerNorm):
+class FusedLayerNorm(normalization.FusedLayerNorm):
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -29,7 +30,7 @@ class FusedLayerNorm(nn.FusedLayerNorm):
         _tag(sequence_parallel_enabled, self, self.weight, self.bias)
 
 
-class MixedFusedLayerNorm(nn.MixedFusedLayerNorm):
+class MixedFusedLayerNorm(normalization.MixedFusedLayerNorm):
     def __init__(self, normalized_shape: int | Sequence[int], eps: float = 1e-5, **kwargs: Any) -> None:
         super().__init__(normalized_shape, eps, **kwargs)
         self.sequence_parallel_enabled = kwargs.get("sequence_parallel_enabled", False)
@@ -37,7 +38,7 @@ class MixedFusedLayerNorm(nn.MixedFusedLayerNorm):
             _tag(self.sequence_parallel_enabled, self.weight, self.bias)
 
 
-class FastLayerNorm(nn.FastLayerNorm):
+class FastLayerNorm(contrib.FastLayerNorm):
     def __init__(
         self, hidden_size: int, eps: float = 1e-5, *, sequence_parallel_enabled: bool = False, **options: Any
     ) -> None:

@@ -100,6 +100,5 @@ def _machine(device: torch.device, bandwidth: float) -> dict[str, Any]:
         "copy_GB_per_s": round(bandwidth / 1e3),
         "apogee": apogee.__version__,
         "torch": str(torch.__version__),
-        "triton": getattr(sys.modules.get("triton"), "__version__", None),
         "python": platform.python_version(),
     }

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from apogee import amp, linalg, nn, optim
-from apogee.nn import rope, softmax
-from apogee.ops import cross_entropy, focal_loss
+from apogee import amp, linalg, optim
+from apogee._ops.sample import Maker, Sample, all_samples
 
-Function = Callable[..., Tensor]
+Function = Callable[..., Any]
 
 
 class Case(NamedTuple):
-    shapes: list[tuple[int, ...]]  # of the random arguments
+    inputs: Callable[[Maker], Sequence[Any]]
     ours: Function
     reference: Function
     dtype: torch.dtype = torch.float32
@@ -53,94 +50,23 @@ def _unscaled_gradient(x: Tensor) -> Tensor:
     return model[0].grad
 
 
-def _through(build: Callable[[], torch.nn.Module]) -> Function:
-    """Call a module on the first argument, with the others as its parameters."""
-
-    def run(x: Tensor, *values: Tensor) -> Tensor:
-        module = build()
-        module._parameters.update(zip(list(module._parameters), values))  # type: ignore[arg-type]
-        return module(x)
-
-    return run
+def _random(*shapes: tuple[int, ...]) -> Callable[[Maker], list[Tensor]]:
+    return lambda make: [make.leaf(*shape) for shape in shapes]
 
 
-def _dense_gelu_dense(x: Tensor, weight1: Tensor, bias1: Tensor, weight2: Tensor, bias2: Tensor) -> Tensor:
-    h = F.linear(x, weight1, bias1)
-    return F.linear(h * (1 + torch.tanh((2 / math.pi) ** 0.5 * (h + 0.044715 * h**3))) / 2, weight2, bias2)
-
-
-def _causal_softmax(x: Tensor) -> Tensor:
-    return (x / 2 + torch.full_like(x, -math.inf).triu(1)).softmax(-1)
-
-
-def _rotated(x: Tensor, angles: Tensor) -> Tensor:
-    first, second = x.chunk(2, -1)
-    return x * angles.detach().cos() + torch.cat([-second, first], -1) * angles.detach().sin()
-
-
-def _labels(logits: Tensor) -> Tensor:
-    return torch.arange(len(logits), device=logits.device)
-
-
-def _focal_loss(x: Tensor) -> Tensor:
-    positive = F.one_hot(_labels(x), x.shape[1]).bool()
-    right = torch.where(positive, x, -x).sigmoid()
-    return -((0.75 - 0.5 * positive) * (1 - right) ** 2 * right.log()).sum()
-
-
-def _transducer_loss(x: Tensor) -> Tensor:
-    one = torch.ones(1, dtype=torch.int32, device=x.device)
-    return nn.TransducerLoss()(x, one[None], 2 * one, one, 0)
-
-
-def _two_alignments(x: Tensor) -> Tensor:
-    """With two frames and one label, the label comes before the first blank or after it."""
-    score = x[0].log_softmax(-1)
-    either = torch.logaddexp(score[0, 0, 1] + score[0, 1, 0], score[0, 0, 0] + score[1, 0, 1])
-    return -(either + score[1, 1, 0])[None]
+def _of_sample(sample: Sample) -> Case:
+    size = sample.checked[min(1, len(sample.checked) - 1)]
+    dtype = torch.float64 if sample.multiplies_matrices else torch.float32
+    return Case(lambda make: sample.inputs(make, *size), sample.ours, sample.torchs, dtype)
 
 
 CASES = {
-    "Adam": Case([(5000,), (3, 5000)], _steps(optim.FusedAdam), _steps(torch.optim.AdamW)),
-    "SGD": Case([(5000,), (3, 5000)], _steps(optim.FusedSGD, momentum=0.9), _steps(torch.optim.SGD, momentum=0.9)),
-    "clipping": Case([(5000,)], _clipped, lambda x: (x / x.norm()).detach()),
-    "loss scaling": Case([(5000,)], _unscaled_gradient, lambda x: 2 * x.detach()),
-    "LayerNorm": Case(
-        [(5, 72), (72,), (72,)],
-        _through(lambda: nn.FusedLayerNorm(72)),
-        lambda x, weight, bias: F.layer_norm(x, (72,), weight, bias),
+    "Adam": Case(_random((5000,), (3, 5000)), _steps(optim.FusedAdam), _steps(torch.optim.AdamW)),
+    "SGD": Case(
+        _random((5000,), (3, 5000)), _steps(optim.FusedSGD, momentum=0.9), _steps(torch.optim.SGD, momentum=0.9)
     ),
-    "RMSNorm": Case(
-        [(5, 72), (72,)],
-        _through(lambda: nn.FusedRMSNorm(72)),
-        lambda x, weight: weight * x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt(),
-    ),
-    "GroupNorm": Case(
-        [(2, 5, 5, 32), (32,), (32,)],
-        lambda x, *affine: _through(lambda: nn.GroupNorm(4, 32, act="silu"))(x.movedim(-1, 1), *affine),
-        lambda x, *affine: F.silu(F.group_norm(x.movedim(-1, 1).contiguous(), 4, *affine)),
-    ),
-    # In float64, because float32 products may use TF32.
-    "dense": Case(
-        [(5, 8), (24, 8), (24,), (8, 24), (8,)],
-        _through(lambda: nn.FusedDenseGeluDense(8, 24, 8)),
-        _dense_gelu_dense,
-        torch.float64,
-    ),
-    "softmax": Case(
-        [(1, 2, 24, 24)], lambda x: softmax.scaled_upper_triang_masked_softmax(x, None, 0.5), _causal_softmax
-    ),
-    "rotary embedding": Case(
-        [(5, 2, 3, 16), (5, 1, 1, 16)], lambda x, angles: rope.fused_apply_rotary_pos_emb(x, angles.detach()), _rotated
-    ),
-    "cross entropy": Case(
-        [(5, 300)],
-        lambda x: cross_entropy.SoftmaxCrossEntropyLoss.apply(x, _labels(x), 0.1, -100),
-        lambda x: F.cross_entropy(x, _labels(x), reduction="none", label_smoothing=0.1),
-    ),
-    "focal loss": Case(
-        [(5, 24)], lambda x: focal_loss.focal_loss(x, _labels(x), x.new_ones(1), 24, 0.25, 2.0), _focal_loss
-    ),
-    "transducer": Case([(1, 2, 2, 24)], _transducer_loss, _two_alignments),
-    "det": Case([(2, 3, 3)], linalg.det, torch.det, torch.float64),
+    "clipping": Case(_random((5000,)), _clipped, lambda x: (x / x.norm()).detach()),
+    "loss scaling": Case(_random((5000,)), _unscaled_gradient, lambda x: 2 * x.detach()),
+    **{sample.name: _of_sample(sample) for sample in all_samples()},
+    "det": Case(_random((2, 3, 3)), linalg.det, torch.det, torch.float64),
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import platform
 from typing import Iterator
 
@@ -11,7 +10,6 @@ import torch
 import apogee
 from apogee._runtime import backend, disk_cache
 from apogee.cli.doctor.finding import BROKEN, NOTE, OK, Finding
-from apogee.ops import triton_choice
 
 
 def versions() -> dict[str, str | None]:
@@ -20,18 +18,8 @@ def versions() -> dict[str, str | None]:
         python=platform.python_version(),
         torch=str(torch.__version__),
         cuda=torch.version.cuda,
-        triton=_triton_version(),
         system=platform.platform(),
     )
-
-
-def _triton_version() -> str | None:
-    if importlib.util.find_spec("triton") is None:
-        return None
-    try:
-        return importlib.import_module("triton").__version__
-    except Exception as error:
-        return f"unusable ({error!r})"
 
 
 def devices() -> list[torch.device]:
@@ -47,11 +35,6 @@ def toolchain_findings(devices: list[torch.device]) -> Iterator[Finding]:
         yield Finding("cache", OK, f"compiled kernels are kept in {disk_cache.folder()}")
     else:
         yield Finding("cache", NOTE, f"each run compiles its kernels anew, since {fault}")
-    for device in filter(backend.is_nvidia, devices if backend.requested() != "portable" else ()):
-        obstacle = triton_choice.obstacle(device)
-        if obstacle is not None:
-            status = NOTE if triton_choice.limitation(device) else BROKEN
-            yield Finding("triton", status, f"the layers take the portable path on {device}: {obstacle}")
 
 
 def describe(device: torch.device) -> str:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Iterator
+from typing import Any, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from apogee._ops.sample import Maker
 from apogee.cli.doctor.cases import CASES, Case, Function
 from apogee.cli.doctor.finding import BROKEN, OK, Finding
 
@@ -27,12 +28,13 @@ def findings(device: torch.device, backend: str) -> list[Finding]:
 
 
 def _fault(case: Case, device: torch.device, backend: str) -> str | None:
-    generator = torch.Generator().manual_seed(0)
-    arguments = [torch.randn(shape, generator=generator) for shape in case.shapes]
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        arguments = case.inputs(Maker(torch.device("cpu"), case.dtype))
     try:
-        expected = _outcome(case.reference, [argument.double() for argument in arguments])
+        expected = _outcome(case.reference, _moved(arguments, torch.device("cpu"), torch.float64))
         with _forced(backend):
-            actual = _outcome(case.ours, [argument.to(device, case.dtype) for argument in arguments])
+            actual = _outcome(case.ours, _moved(arguments, device, case.dtype))
     except Exception as error:  # One family's failure must not hide the state of the others.
         return f"raised {error!r}"
     if [tensor.shape for tensor in actual] != [tensor.shape for tensor in expected]:
@@ -41,12 +43,22 @@ def _fault(case: Case, device: torch.device, backend: str) -> str | None:
     return None if worst <= _TOLERANCE else f"differs from its reference by {worst:.1e} of the largest value"
 
 
-def _outcome(function: Function, arguments: list[Tensor]) -> list[Tensor]:
-    result = function(*(argument.requires_grad_() for argument in arguments))
-    if result.requires_grad:
-        result.backward(torch.arange(result.numel(), dtype=torch.float64).cos().view(result.shape).to(result))
-    gradients = [argument.grad for argument in arguments if argument.grad is not None]
-    return [tensor.detach().to("cpu", torch.float64) for tensor in (result, *gradients)]
+def _moved(arguments: Sequence[Any], device: torch.device, dtype: torch.dtype) -> list[Any]:
+    def move(tensor: Tensor) -> Tensor:
+        moved = tensor.detach().to(device, dtype if tensor.is_floating_point() else tensor.dtype)
+        return moved.requires_grad_(tensor.requires_grad)
+
+    return [move(each) if isinstance(each, Tensor) else each for each in arguments]
+
+
+def _outcome(function: Function, arguments: list[Any]) -> list[Tensor]:
+    found = function(*arguments)
+    results = [found] if isinstance(found, Tensor) else list(found)
+    if results[0].requires_grad:
+        weights = [torch.arange(each.numel(), dtype=torch.float64).cos().view(each.shape).to(each) for each in results]
+        torch.autograd.backward(results, weights)
+    gradients = [each.grad for each in arguments if isinstance(each, Tensor) and each.grad is not None]
+    return [tensor.detach().to("cpu", torch.float64) for tensor in (*results, *gradients)]
 
 
 @contextlib.contextmanager

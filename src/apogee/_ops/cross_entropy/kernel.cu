@@ -1,0 +1,153 @@
+// Cross entropy in one read of the logits (MEASURES), and its gradient in one read and one write (DIFFERENTIATES).
+// With both, the gradient replaces the logits, whose second read comes from the cache.
+#include "_ops/rows.cuh"
+#include "variant.cuh"
+
+constexpr int VECTOR = 16 / sizeof(Logit), LINE = 128, LOADS = 4, STEP = THREADS * LOADS;
+
+struct Arguments {
+  const Logit* logits;
+  const int64* labels;
+  Real *losses, *counted, *log_sums;
+  const Real *grad, *count;
+  Logit* slopes;
+  int64 width, stride, slopes_stride, grad_stride, tiles, ignores, ignored;
+  double smoothing, scale, cap;
+};
+
+// A row of odd width starts at any address. Its body gets wide accesses, and its ends narrow ones.
+struct Cut {
+  int head, chunks, ends;
+
+  DEVICE Cut(const Logit* row, int width) {
+    head = -(uint64)row % LINE / sizeof(Logit);
+    if (head > width) head = width;
+    chunks = (width - head) / VECTOR, ends = width - chunks * VECTOR;
+  }
+  DEVICE int end_column(int end) const { return end < head ? end : end + chunks * VECTOR; }
+};
+
+struct Scores {
+  Real inner, cap;
+
+  DEVICE Scores(const Arguments& a) : inner(CAPPED ? a.scale / a.cap : a.scale), cap(a.cap) {}
+  DEVICE Real unit(Logit logit) const { return tanh(widen<Real>(logit) * inner); }
+  DEVICE Real of(Logit logit) const {
+    return CAPPED ? cap * unit(logit) : SCALED ? widen<Real>(logit) * inner : widen<Real>(logit);
+  }
+};
+
+// A thread's running maximum, the mass relative to it, and the sum of the scores. A NaN reaches the mass.
+struct Running {
+  Real peak = lowest<Real>(), mass = 0, total = 0;
+
+  template <int COUNT>
+  DEVICE void absorb(const Scores& scores, const Logit (&logits)[COUNT]) {
+    Real values[COUNT], highest = peak;
+    UNROLLED for (int i = 0; i < COUNT; ++i) highest = fmax(highest, values[i] = scores.of(logits[i]));
+    mass *= exponential(peak - highest), peak = highest;
+    UNROLLED for (int i = 0; i < COUNT; ++i) mass += exponential(values[i] - peak);
+    if (SMOOTHS) UNROLLED for (int i = 0; i < COUNT; ++i) total += values[i];
+  }
+};
+
+struct LogSum {
+  Real peak, log_mass;
+};
+
+DEVICE LogSum measure(const Arguments& a, const Logit* row, const Scores& scores, Real& mean) {
+  const Cut cut(row, a.width);
+  Running running;
+  ROLLED for (int first = threadIdx.x; first < cut.chunks; first += STEP) {
+    Chunk<Logit, VECTOR> chunks[LOADS];
+    UNROLLED for (int k = 0; k < LOADS; ++k) {
+      if (first + k * THREADS < cut.chunks) chunks[k].load(row + cut.head + (first + k * THREADS) * VECTOR);
+    }
+    UNROLLED for (int k = 0; k < LOADS; ++k) {
+      if (first + k * THREADS < cut.chunks) running.absorb(scores, chunks[k].items);
+    }
+  }
+  ROLLED for (int end = threadIdx.x; end < cut.ends; end += THREADS) {
+    const Logit one[1] = {row[cut.end_column(end)]};
+    running.absorb(scores, one);
+  }
+  Real peak[1] = {running.peak};
+  team_fold<Largest, THREADS>(peak, 0);
+  Real sums[2] = {running.mass * exponential(running.peak - peak[0]), running.total};
+  team_fold<Sum, THREADS>(sums, 1);
+  mean = sums[1] / a.width;
+  return {peak[0], log(sums[0])};
+}
+
+struct Slopes {
+  Scores scores;
+  LogSum sum;
+  Real factor, on_label, off_label;
+  bool unused;
+
+  DEVICE Logit of(Logit logit, bool is_label) const {
+    Real slope = exponential((scores.of(logit) - sum.peak) - sum.log_mass) - (is_label ? on_label : off_label);
+    if (CAPPED) slope *= 1 - scores.unit(logit) * scores.unit(logit);
+    return narrow<Logit>(slope * factor);
+  }
+};
+
+// From the row's end to its start, since the cache is likeliest to hold what was read last.
+DEVICE void differentiate(const Arguments& a, const Logit* row, Logit* out, const Slopes& slopes, int label, int tile) {
+  const Cut cut(out, a.width);
+  const int steps = (cut.chunks + STEP - 1) / STEP, tiles = MEASURES ? 1 : a.tiles;
+  ROLLED for (int step = MEASURES ? steps - 1 : tile; step >= 0 && step < steps; step += MEASURES ? -1 : tiles) {
+    const int first = step * STEP + threadIdx.x;
+    Chunk<Logit, VECTOR> chunks[LOADS];
+    UNROLLED for (int k = 0; k < LOADS; ++k) {
+      const Logit* from = row + cut.head + (first + k * THREADS) * VECTOR;
+      if (slopes.unused || first + k * THREADS >= cut.chunks) continue;
+      if (ALIGNED_ALIKE) chunks[k].load(from);
+      else UNROLLED for (int i = 0; i < VECTOR; ++i) chunks[k].items[i] = from[i];
+    }
+    UNROLLED for (int k = 0; k < LOADS; ++k) {
+      if (first + k * THREADS >= cut.chunks) continue;
+      const int column = cut.head + (first + k * THREADS) * VECTOR;
+      Chunk<Logit, VECTOR> result = {};
+      if (!slopes.unused) UNROLLED for (int i = 0; i < VECTOR; ++i) {
+        result.items[i] = slopes.of(chunks[k].items[i], label - column == i);
+      }
+      result.store(out + column);
+    }
+  }
+  ROLLED for (int end = threadIdx.x; tile == 0 && end < cut.ends; end += THREADS) {
+    const int column = cut.end_column(end);
+    out[column] = slopes.unused ? Logit() : slopes.of(row[column], column == label);
+  }
+}
+
+KERNEL(THREADS) cross_entropy(const Arguments a) {
+  const unsigned tiles = MEASURES ? 1 : a.tiles;
+  const int64 index = blockIdx.x / tiles, label = a.labels[index];
+  const Logit* row = a.logits + index * a.stride;
+  const bool unused = a.ignores && label == a.ignored, is_valid = label >= 0 && label < a.width;
+  const Real smoothing = a.smoothing, nan = not_a_number<Real>();
+  const Scores scores(a);
+  LogSum sum = {0, 0};
+  if (MEASURES) {
+    const Real chosen = is_valid ? scores.of(row[label]) : nan;
+    Real mean = 0;
+    if (!unused) sum = measure(a, row, scores, mean);
+    const Real loss = sum.log_mass + (1 - smoothing) * (sum.peak - chosen) + (SMOOTHS ? smoothing * (sum.peak - mean) : 0);
+    if (threadIdx.x == 0) {
+      a.losses[index] = unused ? 0 : loss;
+      if (a.counted) a.counted[index] = !unused;
+      if (a.log_sums) a.log_sums[2 * index] = sum.peak, a.log_sums[2 * index + 1] = sum.log_mass;
+    }
+  } else {
+    sum = {a.log_sums[2 * index], a.log_sums[2 * index + 1]};
+  }
+  if (DIFFERENTIATES) {
+    Real factor = is_valid ? (Real)a.scale : nan;
+    if (a.grad) factor *= a.grad[index * a.grad_stride];
+    if (a.count) factor /= *a.count;
+    const Real off_label = smoothing / (Real)a.width;
+    const Slopes slopes = {scores, sum, factor, 1 - smoothing + off_label, off_label, unused};
+    differentiate(a, row, a.slopes + index * a.slopes_stride, slopes, is_valid ? label : -1, blockIdx.x % tiles);
+  }
+}

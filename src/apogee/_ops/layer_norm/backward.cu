@@ -1,0 +1,135 @@
+// The norms' gradients, from one read. Each team takes every n-th row, and keeps its columns' sums in registers.
+// A SLICED row takes two reads: `differentiate` first measures the slices, and `join_slices` adds those up.
+#include "_ops/rows.cuh"
+#include "variant.cuh"
+
+#define EACH_PART UNROLLED for (int part = 0; part < PARTS; ++part) if (columns.holds(part))
+#define EACH UNROLLED for (int i = 0; i < VECTOR; ++i)
+
+typedef Columns<TEAM, PARTS, VECTOR> Share;
+constexpr int TEAMS = THREADS / TEAM, JOINERS = 128;
+
+struct Arguments {
+  const Dy* dy;
+  const Saved* saved;  // y if FROM_OUTPUT, else x
+  const Real *invvar, *mean;
+  const Weight* weight;
+  const Bias* bias;
+  Dx* dx;
+  Real* partials;    // [parameter, worker, column]
+  Real* slice_sums;  // [row, slice, 2], with the whole row's in the place of the first slice's
+  int64 rows, width, dy_stride, saved_stride, slices, workers, measures;
+  double least_divisor;
+};
+
+// The normalized input and dy * weight.
+struct Terms {
+  Real normal[VECTOR], scaled[VECTOR];
+
+  DEVICE Terms(const Arguments& a, int64 column, const Chunk<Dy, VECTOR>& dy, const Chunk<Saved, VECTOR>& saved,
+               Real mean, Real invvar) {
+    Chunk<Weight, VECTOR> weights;
+    Chunk<Bias, VECTOR> bias;
+    if (HAS_WEIGHT) weights.read(a.weight + column);
+    if (FROM_OUTPUT && HAS_BIAS) bias.read(a.bias + column);
+    const Real least = a.least_divisor;
+    EACH {
+      Real weight = HAS_WEIGHT ? widen<Real>(weights.items[i]) : 1, value = widen<Real>(saved.items[i]);
+      if (PLUS_ONE) weight += 1;
+      scaled[i] = widen<Real>(dy.items[i]) * weight;
+      if (FROM_OUTPUT && HAS_BIAS) value -= widen<Real>(bias.items[i]);
+      if (FROM_OUTPUT && HAS_WEIGHT) value = quotient(value, fabs(weight) >= least ? weight : weight < 0 ? -least : least);
+      normal[i] = FROM_OUTPUT ? value : (value - mean) * invvar;
+    }
+  }
+};
+
+// Add up the block's teams, and write one partial row.
+DEVICE void store_sums(Real (&sums)[PARTS][VECTOR], const Share& columns, Real* row) {
+  if (TEAMS > 1) {
+    __shared__ Real totals[TEAMS > 1 ? Share::SLICE : 1];
+    UNROLLED for (int distance = TEAM; distance < WARP; distance *= 2) {
+      UNROLLED for (int part = 0; part < PARTS; ++part) {
+        EACH sums[part][i] += __shfl_xor_sync(ALL_LANES, sums[part][i], distance);
+      }
+    }
+    ROLLED for (int warp = THREADS / WARP - 1; warp >= 0; --warp) {
+      __syncthreads();
+      if (threadIdx.x / WARP != warp || threadIdx.x % WARP >= TEAM) continue;
+      EACH_PART EACH {
+        Real& total = totals[(part * VECTOR + i) * TEAM + threadIdx.x % TEAM];
+        total = sums[part][i] += warp == THREADS / WARP - 1 ? 0 : total;
+      }
+    }
+  }
+  if (threadIdx.x < TEAM) EACH_PART {
+    Chunk<Real, VECTOR> chunk;
+    EACH chunk.items[i] = sums[part][i];
+    chunk.store(row + columns.first + Share::offset(part));
+  }
+}
+
+PACKED_KERNEL(THREADS, RESIDENT) differentiate(const Arguments a) {
+  const unsigned slices = SLICED ? a.slices : 1, slice = blockIdx.x % slices, worker = blockIdx.x / slices;
+  const Share columns(slice, a.width);
+  const int64 step = a.workers * TEAMS;
+  const bool measures = !SLICED || a.measures, applies = !SLICED || !a.measures;
+  Real dweight[PARTS][VECTOR] = {}, dbias[PARTS][VECTOR] = {};
+
+  int turn = 0;
+  ROLLED for (int64 first = worker * TEAMS; first < a.rows; first += step, turn ^= 1) {
+    const int64 row = first + threadIdx.x / TEAM;
+    const bool present = TEAMS == 1 || row < a.rows;
+    const Dy* dy_row = a.dy + row * a.dy_stride + columns.first;
+    const Saved* saved_row = a.saved + row * a.saved_stride + columns.first;
+    Chunk<Dy, VECTOR> dy[PARTS];
+    Chunk<Saved, VECTOR> saved[PARTS];
+    EACH_PART if (present) dy[part].read(dy_row + Share::offset(part)), saved[part].read(saved_row + Share::offset(part));
+    const Real invvar = present ? __ldg(a.invvar + row) : 0;
+    const Real mean = present && !RMS && !FROM_OUTPUT ? __ldg(a.mean + row) : 0;
+    // The next row comes as far as the cache meanwhile, which takes no registers.
+    EACH_PART if (PREFETCHES && row + step < a.rows) {
+      prefetch(dy_row + step * a.dy_stride + Share::offset(part));
+      prefetch(saved_row + step * a.saved_stride + Share::offset(part));
+    }
+
+    Real sums[RMS ? 1 : 2] = {};  // of scaled * normal, and of scaled
+    Real* slice_sums = a.slice_sums + 2 * row * slices;
+    if (measures) {
+      EACH_PART if (present) {
+        const Terms terms(a, columns.first + Share::offset(part), dy[part], saved[part], mean, invvar);
+        EACH sums[0] += terms.scaled[i] * terms.normal[i];
+        if (!RMS) EACH sums[!RMS] += terms.scaled[i];
+      }
+      team_fold<Sum, TEAM>(sums, turn);
+      if (SLICED && threadIdx.x == 0) slice_sums[2 * slice] = sums[0], slice_sums[2 * slice + 1] = sums[!RMS];
+    } else {
+      sums[!RMS] = slice_sums[!RMS], sums[0] = slice_sums[0];
+    }
+
+    const Real along = quotient(sums[0], (Real)a.width), level = RMS ? 0 : quotient(sums[!RMS], (Real)a.width);
+    EACH_PART if (present && applies) {
+      dy[part].repack(), saved[part].repack();
+      const Terms terms(a, columns.first + Share::offset(part), dy[part], saved[part], mean, invvar);
+      Chunk<Dx, VECTOR> dx;
+      EACH {
+        dx.items[i] = narrow<Dx>((terms.scaled[i] - level - terms.normal[i] * along) * invvar);
+        if (SUMS_WEIGHT) dweight[part][i] += widen<Real>(dy[part].items[i]) * terms.normal[i];
+        if (SUMS_BIAS) dbias[part][i] += widen<Real>(dy[part].items[i]);
+      }
+      dx.store(a.dx + row * a.width + columns.first + Share::offset(part));
+    }
+  }
+
+  if (SUMS_WEIGHT && applies) store_sums(dweight, columns, a.partials + worker * a.width);
+  if (SUMS_BIAS && applies) store_sums(dbias, columns, a.partials + (SUMS_WEIGHT * a.workers + worker) * a.width);
+}
+
+KERNEL(JOINERS) join_slices(const Arguments a) {
+  Real *slice_sums = a.slice_sums + 2 * a.slices * blockIdx.x, sums[2] = {};
+  ROLLED for (int slice = threadIdx.x; slice < a.slices; slice += JOINERS) {
+    sums[0] += slice_sums[2 * slice], sums[1] += slice_sums[2 * slice + 1];
+  }
+  team_fold<Sum, JOINERS>(sums, 0);
+  if (threadIdx.x == 0) slice_sums[0] = sums[0], slice_sums[1] = sums[1];
+}

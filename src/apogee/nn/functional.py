@@ -1,0 +1,145 @@
+"""The fused ops as functions, in torch's conventions.
+
+Each takes float16, bfloat16, float32 and float64 with any strides, on any device. It computes in float32, or in
+float64 if an operand is, and rounds its result once. It has true derivatives of every order, and works under
+`torch.compile` and `torch.func`.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Sequence, TypeVar
+
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+
+from apogee._ops import cross_entropy as _cross_entropy
+from apogee._ops import rotary as _rotary
+from apogee._ops.define import as_one_node
+from apogee._ops.layer_norm import default_eps, norm
+
+__all__ = ["cross_entropy", "layer_norm", "rms_norm", "rotary"]
+
+OneOrTwo = TypeVar("OneOrTwo", Tensor, "tuple[Tensor, Tensor]")
+
+
+def _normalize(
+    x: Tensor, shape: Any, weight: Any, bias: Any, eps: float | None, rms: bool, plus_one: bool, dtype: Any
+) -> Tensor:
+    if type(x) is not Tensor and isinstance(x, Proxy):
+        return as_one_node(_normalize, x, shape, weight, bias, eps, rms, plus_one, dtype)
+    shape, eps = (shape,) if isinstance(shape, int) else tuple(shape), default_eps(x) if eps is None else float(eps)
+    return norm(x, weight, bias, shape, eps, rms, bool(plus_one), dtype or x.dtype, x.dtype)
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, over the trailing dimensions `normalized_shape`.
+
+    Unlike torch's, it takes operands of different dtypes, and autocast does not widen its result.
+
+    Args:
+        out_dtype: the result's dtype, if not the input's. Give the one that the next matrix product wants.
+
+    Example:
+        >>> layer_norm(torch.tensor([1.0, 3.0]), 2, eps=0.0)
+        tensor([-1.,  1.])
+    """
+    return _normalize(input, normalized_shape, weight, bias, eps, False, False, out_dtype)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    plus_one: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`x / sqrt(mean(x^2) + eps) * weight`, over the trailing dimensions `normalized_shape`.
+
+    Args:
+        eps: by default float32's machine epsilon, or float64's for a float64 input, as in torch.
+        plus_one: scale by `1 + weight`, as Gemma does.
+        out_dtype: the result's dtype, if not the input's.
+
+    Example:
+        >>> rms_norm(torch.tensor([-3.0, 3.0]), 2, torch.tensor([0.0, 1.0]), 0.0, plus_one=True)
+        tensor([-1.,  2.])
+    """
+    return _normalize(input, normalized_shape, weight, None, eps, True, plus_one, out_dtype)
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """`logsumexp(z) - z[target]` for the logits z, which are read once and never copied to float32.
+
+    As in torch, the classes are dimension 1 of `input`, or its only one. Unlike torch's, it takes only class indices
+    and no class weights, and the loss of 16-bit logits is float32. A label out of range raises `IndexError` on a CPU.
+    On a GPU and in a compiled graph it makes the loss and that row's gradient NaN, so that the host need not wait.
+
+    Args:
+        ignore_index: rows with this label have no loss and no gradient, and a mean does not count them.
+        reduction: "mean", "sum" or "none".
+        label_smoothing: the share of the target's probability that is spread over all classes.
+        logit_scale: multiplies the logits first.
+        softcap: then replaces z by `softcap * tanh(z / softcap)`.
+
+    Example:
+        >>> cross_entropy(torch.zeros(2, 4), torch.tensor([3, -100]))
+        tensor(1.3863)
+    """
+    options = _cross_entropy.options_of(label_smoothing, ignore_index, logit_scale, softcap, reduction)
+    if input.dim() == 0 or target.shape != input.shape[: min(input.dim() - 1, 1)] + input.shape[2:]:
+        raise ValueError(
+            f"For logits of shape {list(input.shape)}, with the classes in dimension 1, "
+            f"target must hold a class index for each of the other positions, but has shape {list(target.shape)}."
+        )
+    logits, labels = input, target
+    if input.dim() != 2:
+        logits, labels = (input[None] if input.dim() == 1 else input.movedim(1, -1).flatten(0, -2)), target.reshape(-1)
+    _cross_entropy.check_range(logits, labels, options[1])
+    loss = _cross_entropy.cross_entropy(logits, labels, *options)
+    return loss.reshape(target.shape) if reduction == "none" and input.dim() != 2 else loss
+
+
+def rotary(input: OneOrTwo, cos: Tensor, sin: Tensor, *, heads_dim: int = 1) -> OneOrTwo:
+    """Rotary position embedding: `x * cos + cat(-x2, x1) * sin`, for the halves x1 and x2 of the last dimension.
+
+    Args:
+        input: a tensor of four dimensions, or a pair of them, such as queries and keys, which then take one launch.
+            The pair may differ in its number of heads.
+        cos: of shape [length, width] or [batch, length, width], or with four dimensions that broadcast to the input.
+            Features beyond the width are copied. Each angle stands twice, once for each half.
+        sin: like `cos`. The two get gradients if they require them.
+        heads_dim: 1 for [batch, heads, length, features], as in transformers; 2 for [batch, length, heads, features].
+
+    Example:
+        >>> rotary(torch.tensor([[[[1.0, 2.0]]]]), torch.zeros(1, 2), torch.ones(1, 2))
+        tensor([[[[-2.,  1.]]]])
+    """
+    first, second = (input, None) if isinstance(input, Tensor) else input
+    if heads_dim not in (1, 2):
+        raise ValueError(f"heads_dim must be 1 or 2, not {heads_dim!r}.")
+    if cos.dim() in (2, 3) and sin.dim() == cos.dim():
+        cos, sin = (cos[None], sin[None]) if cos.dim() == 2 else (cos, sin)
+        cos, sin = cos.unsqueeze(heads_dim), sin.unsqueeze(heads_dim)
+    order = (0, 2, 1) if first.dim() == 4 and first.stride(1) < first.stride(2) else (0, 1, 2)  # as the input lies
+    results = _rotary.rotate(first, second, cos, sin, None, 1, order, False)
+    return results[0] if second is None else results
