@@ -1,3 +1,4 @@
+from apex.optimizers.fp16_optimizer import FP16_Optimizer
 from apex.optimizers.fused_adagrad import FusedAdagrad
 from apex.optimizers.fused_adam import FusedAdam
 from apex.optimizers.fused_lamb import FusedLAMB

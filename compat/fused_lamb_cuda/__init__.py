@@ -1,0 +1,3 @@
+"""Apex's extension behind the contrib FusedLAMB."""
+
+from amp_C import multi_tensor_lamb as lamb
