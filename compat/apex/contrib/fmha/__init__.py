@@ -1,0 +1,1 @@
+from apex.contrib.fmha.fmha import FMHAFun

@@ -1,0 +1,3 @@
+from apex.contrib.multihead_attn.encdec_multihead_attn import EncdecMultiheadAttn
+from apex.contrib.multihead_attn.mask_softmax_dropout_func import fast_mask_softmax_dropout_func
+from apex.contrib.multihead_attn.self_multihead_attn import SelfMultiheadAttn

@@ -1,0 +1,3 @@
+from apex.contrib.multihead_attn._functions import FastEncdecAttnNormAddFunc
+
+fast_encdec_attn_norm_add_func = FastEncdecAttnNormAddFunc.apply

@@ -1,0 +1,3 @@
+from apex.contrib.multihead_attn._functions import FastSelfAttnNormAddFunc
+
+fast_self_attn_norm_add_func = FastSelfAttnNormAddFunc.apply

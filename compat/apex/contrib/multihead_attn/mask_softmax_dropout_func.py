@@ -1,0 +1,3 @@
+from apex.contrib.multihead_attn._functions import MaskSoftmaxDropout
+
+fast_mask_softmax_dropout_func = MaskSoftmaxDropout.apply
