@@ -27,7 +27,7 @@ def adam(
     p: Tensor, p_copy: Tensor, m: Tensor, v: Tensor, g: Tensor, lr: Scalar, beta1: Scalar, beta2: Scalar, eps: Scalar,
     grad_scale: Scalar, step: Scalar, eps_mode: int, bias_correction: int, weight_decay: Scalar,
 ) -> None:  # fmt: skip
-    """Update `p` with g / grad_scale. Unless it is empty, `p_copy` receives the result. `eps_mode` 0 is inside the root."""
+    """Update `p` with g / grad_scale. `p_copy` receives the result, or is empty. `eps_mode` 0 puts eps in the root."""
     lists = [[g], [p], [m], [v], [p_copy]][: 5 if p_copy.numel() and not _is_same(p, p_copy) else 4]
     plan = Plan(lists, _describe, written=range(1, 5), untracked=True)
     _run(plan, lr, beta1, beta2, eps, grad_scale, step, eps_mode, bias_correction, weight_decay)

@@ -45,13 +45,15 @@ def CanSchTriMHA(in_shape: Sequence[int], has_bias: bool = True, inf: float = 1e
 
 
 def _mask_term(mask: Tensor, inf: float, dtype: torch.dtype) -> Tensor:
-    """Shifted by each row's largest, which softmax does not notice. Else `inf` would swallow a row that is all masked."""
+    """Less each row's largest, which softmax ignores. Else `inf` would swallow a row that is all masked."""
     shares = mask.to(compute_dtype([dtype]))
     shifted = shares - shares.detach().amax(-1, keepdim=True)
     return (shifted * min(inf, torch.finfo(shares.dtype).max)).clamp(min=torch.finfo(dtype).min / 2).to(dtype)
 
 
-def AttnBiasJIT(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, bias: Tensor | None, inf: float) -> Tensor:
+def AttnBiasJIT(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, bias: Tensor | None, inf: float
+) -> Tensor:
     """`mask` is 1 where a key is kept. It and `bias` broadcast to the scores."""
     term = None if bias is None else bias.to(query.dtype)
     if mask is not None:

@@ -63,7 +63,9 @@ class ListedOptimizer(ExplicitOptimizer):
                     if grad is not None:
                         state = self._state_of(param)
                         count, tensors = self._steps_taken(param, state), map(state.__getitem__, self._STATE_KEYS)
-                        rows.append(Row(position, count, (grad, param, *tensors), output, self._fingerprints.get(param)))
+                        rows.append(
+                            Row(position, count, (grad, param, *tensors), output, self._fingerprints.get(param))
+                        )
                         stepped.append((param, state, count))
                 work += prepare_update(*self._rule(group, [row.tensors[0] for row in rows], scale, norm), rows, index)
             for each in work:

@@ -1,0 +1,1 @@
+from apex.RNN.models import GRU, LSTM, ReLU, Tanh, mLSTM

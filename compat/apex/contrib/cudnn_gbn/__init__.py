@@ -1,0 +1,1 @@
+from apex.contrib.cudnn_gbn.batch_norm import GroupBatchNorm2d

@@ -1,0 +1,1 @@
+from apex.contrib.groupbn.batch_norm import BatchNorm2d_NHWC

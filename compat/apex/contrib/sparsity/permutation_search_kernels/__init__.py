@@ -1,0 +1,1 @@
+from apex.contrib.sparsity._search import accelerated_search_for_good_permutation, sum_after_2_to_4
