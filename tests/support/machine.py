@@ -43,3 +43,7 @@ def grad_scaler(device, **options):
     if device.type != "cuda":
         pytest.skip("GradScaler serves CPUs from torch 2.3")
     return torch.cuda.amp.GradScaler(**options)
+
+
+# For code that is all torch's operators, and so has no backends to tell apart.
+DEVICES = pytest.mark.parametrize("place", ["cpu", *["cuda"] * HAS_GPU])
