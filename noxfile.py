@@ -54,6 +54,7 @@ CLIENTS = {
     "lightning": ("3.11", ["pytorch-lightning==1.8.6", "setuptools==79.*", KNOWN_TORCH]),
     "ignite": ("3.11", ["pytorch-ignite==0.5.5", KNOWN_TORCH]),
     "deepspeed": ("3.11", ["deepspeed==0.16.9", "setuptools==79.*", KNOWN_TORCH]),
+    "bert": ("3.11", ["pytorch-pretrained-bert==0.6.2", KNOWN_TORCH]),
     "fairseq": ("3.8", ["fairseq==0.12.2", "torch==1.10.2", "torchaudio==0.10.2", "numpy<1.24"]),
 }
 

@@ -1,14 +1,12 @@
-"""MONAI's DiNTS templates clip with Apex's function in place of torch's."""
+"""MONAI's DiNTS templates clip with Apex's function in place of torch's. Its 3-D networks can use Apex's norm."""
 
 import pytest
 import torch
-from baseline import assert_close
+from baseline import assert_close, gradients, with_and_without_apogee
 from monai.data import MetaTensor
-from monai.networks.nets import DiNTS, TopologySearch
+from monai.networks.nets import DiNTS, DynUNet, TopologySearch
 from monai.networks.utils import has_nvfuser_instance_norm
 from torch.testing._internal.logging_tensor import LoggingTensor
-
-from apex.contrib.clip_grad import clip_grad_norm_
 
 
 def searched():
@@ -26,6 +24,8 @@ def searched():
     "choose", [DiNTS.parameters, lambda model: [model.dints_space.log_alpha_a]], ids=["generator", "one-item list"]
 )
 def test_clipping_equals_torchs(choose, wrapped):
+    from apex.contrib.clip_grad import clip_grad_norm_
+
     model, twin = searched(), searched()
     for param in model.parameters():
         if wrapped and param.grad is not None:
@@ -40,5 +40,19 @@ def test_clipping_equals_torchs(choose, wrapped):
     assert_close([unwrapped(param.grad) for param in model.parameters()], [param.grad for param in twin.parameters()])
 
 
-def test_it_finds_no_nvfuser_norm():
-    assert not has_nvfuser_instance_norm()
+def segment(layout):
+    model = DynUNet(3, 1, 2, [3, 3, 3], [1, 2, 2], [2, 2], [4, 8, 8], norm_name=("instance_nvfuser", {"affine": True}))
+    x = torch.randn(2, 1, 8, 8, 8)
+    y = model.to(memory_format=getattr(torch, layout))(MetaTensor(x))
+    assert isinstance(y, MetaTensor)
+    (y - 1).square().mean().backward()
+    scripted = torch.jit.script(model.input_block)(x).detach()
+    numbers = [y.detach().as_tensor(), gradients(model), dict(model.state_dict()), scripted]
+    return (has_nvfuser_instance_norm(), type(model.input_block.norm1).__name__), numbers
+
+
+@pytest.mark.parametrize("layout, tolerance", [("contiguous_format", 0.0), ("channels_last_3d", 1e-5)])
+def test_instance_nvfuser_changes_no_result(layout, tolerance):
+    (found, numbers), (own_found, own_numbers) = with_and_without_apogee(segment, layout)
+    assert (found, own_found) == ((True, "InstanceNorm3dNVFuser"), (False, "InstanceNorm3d"))
+    assert_close(numbers, own_numbers, tolerance)

@@ -92,7 +92,7 @@ def test_a_sample_that_is_all_padding_spoils_nothing(place):
     module, x = SelfMultiheadAttn(WIDTH, HEADS).to(place), torch.randn(3, 2, WIDTH, device=place)
     y = module(x, x, x, torch.tensor([[0, 0, 0], [1, 1, 1]], device=place).bool())[0]
     y.sum().backward()
-    assert not y[:, 1].any() and module.in_proj_weight.grad.isfinite().all()
+    assert not y.detach()[:, 1].any() and module.in_proj_weight.grad.isfinite().all()
 
 
 def test_dropout_follows_is_training_and_keeps_the_mean():

@@ -114,6 +114,10 @@ def residual(self, x):
     return self.head(x.view(x.shape[0], -1))
 
 
+def two_heads(self, x):
+    return self.c(self.a(x).flatten(1)) + self.b(self.a(x)).sum()
+
+
 def stashing(self, x):
     self.features = self.a(x)
     return self.b(self.features)
@@ -153,7 +157,7 @@ MODELS = {
         "head inner mix",
     ),
     "flattened": (
-        lambda: network(lambda s, x: s.c(s.a(x).flatten(1)) + s.b(s.a(x)).sum(), a=conv(), b=conv(), c=nn.Linear(256, 8)),
+        lambda: network(two_heads, a=conv(), b=conv(), c=nn.Linear(256, 8)),
         IMAGES,
         "b c",
     ),

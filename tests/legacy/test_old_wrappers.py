@@ -16,10 +16,19 @@ from support.compare import BF16, F16, F32, F64, assert_rounded, assert_same, ex
 from support.old_optimizers import OldAdam, randoms
 
 ADAM = dict(lr=0.01, betas=(0.8, 0.9), eps=0.05, weight_decay=0.2)
+
+
+class OwnStep(contrib.FusedAdam):
+    def step(self, closure=None, **lists):
+        self.defaults["calls"] = self.defaults.get("calls", 0) + 1
+        super().step(closure, **lists)
+
+
 PAIRS = {
     "flat": (optimizers.FP16_Optimizer, optimizers.FusedAdam),
     "flat, contrib Adam": (optimizers.FP16_Optimizer, contrib.FusedAdam),
     "contrib": (contrib.FP16_Optimizer, contrib.FusedAdam),
+    "contrib, own step": (contrib.FP16_Optimizer, OwnStep),
 }
 BOTH = pytest.mark.parametrize("kind", ["flat", "contrib"])
 
@@ -64,6 +73,7 @@ def test_the_update_with_each_group_clipped_by_its_own_norm(device, kind):
             group["lr"] = 0.01 / (step + 1)
         train(optimizer, step, reference)
     assert_follows(optimizer, reference, params)
+    assert optimizer.optimizer.defaults.get("calls") == (3 if "own" in kind else None)
 
 
 @BOTH
@@ -76,7 +86,7 @@ def test_any_mix_of_dtypes_and_parameters_without_gradients(kind):
     assert_follows(optimizer, reference, params)
 
 
-@BOTH
+@pytest.mark.parametrize("kind", ["flat", "contrib", "contrib, own step"])
 @pytest.mark.parametrize("steps_before", [0, 1])
 def test_weights_that_are_written_later_replace_their_masters(device, kind, steps_before):
     params = weights(device)
@@ -132,7 +142,7 @@ def test_a_checkpoint_of_2019_loads_and_its_masters_outrank_the_model():
     inner = dict(state={140245: dict(step=7, exp_avg=moment, exp_avg_sq=moment)}, param_groups=[group])
     books = dict(dynamic_loss_scale=False, cur_scale=4.0, cur_iter=9)
     optimizer.load_state_dict(dict(books, optimizer_state_dict=inner, fp32_groups_flat=[master]))
-    assert not param.any()
+    assert not param.detach().any()
     reference = OldAdam([[master]], [0], **ADAM)
     reference.rows[0][1:], reference.counts[0] = [exact(moment)] * 2, 7
     param.grad = torch.ones_like(param)

@@ -63,6 +63,7 @@ def test_the_multiplicative_lstm():
     assert_rounded(model(x)[0][-1], exact(h))
 
 
+@torch.no_grad()
 def test_dropout_falls_between_the_layers_in_training():
     model, x = RNN.Tanh(3, 4, 2, bias=False, dropout=1.0), torch.randn(2, 2, 3)
     y, (states,) = model(x)

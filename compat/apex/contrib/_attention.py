@@ -24,29 +24,16 @@ def dropout_rate(rate: float, is_training: bool) -> float:
 
 
 def probabilities(scores: Tensor, term: Tensor | None, dropout: float) -> Tensor:
-    """dropout(softmax(scores + term)), in float32 at least. A query that sees no key gets zeros."""
+    """dropout(softmax(scores + term)), in float32 at least."""
     wide = scores.to(compute_dtype([scores.dtype]))
-    if term is None:
-        return functional.dropout(wide.softmax(-1).to(scores.dtype), dropout)
-    term, is_blind = _without_blind_rows(term)
-    return functional.dropout((wide + term).softmax(-1).to(scores.dtype).masked_fill(is_blind, 0), dropout)
-
-
-def _without_blind_rows(term: Tensor) -> tuple[Tensor, Tensor]:
-    is_blind = (term == -math.inf).all(-1, keepdim=True)
-    return term.masked_fill(is_blind, 0), is_blind
+    return functional.dropout((wide if term is None else wide + term).softmax(-1).to(scores.dtype), dropout)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, term: Tensor | None, scale: float, dropout: float) -> Tensor:
     """probabilities(scale * query @ key^T, term) @ value, for tensors [batch, head, position, feature]."""
-    if TORCH >= (2, 5):
+    # On a CPU torch has no fused kernel for a term's gradient, and its unfused path is slower than the one below.
+    if TORCH >= (2, 1) and (query.is_cuda or term is None or not term.requires_grad):
         return functional.scaled_dot_product_attention(query, key, value, term, dropout, scale=scale)
-    term, is_blind = (None, None) if term is None else _without_blind_rows(term)
-    if TORCH >= (2, 1):
-        output = functional.scaled_dot_product_attention(query, key, value, term, dropout, scale=scale)
-    else:
-        wide = query.dtype if query.is_cuda else compute_dtype([query.dtype])  # CPUs lack 16-bit products here
-        scores = (query.to(wide) * scale) @ key.to(wide).transpose(-1, -2)
-        weights = probabilities(scores if term is None else scores + term, None, dropout)
-        output = (weights @ value.to(wide)).to(query.dtype)
-    return output if is_blind is None else output.masked_fill(is_blind, 0)
+    wide = query.dtype if query.is_cuda else compute_dtype([query.dtype])
+    scores = (query.to(wide) * scale) @ key.to(wide).transpose(-1, -2)
+    return (probabilities(scores, term, dropout) @ value.to(wide)).to(query.dtype)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Optional, Sequence
+import math
+from typing import Callable, NamedTuple, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -33,11 +34,18 @@ class Options(NamedTuple):
     scale: Optional[float] = None
 
 
-def mask_term(options: Options, batch: int, queries: int, keys: int, dtype: torch.dtype) -> Tensor | None:
-    """What the mask adds to scores [batch, head, query, key]."""
+def under_mask(
+    compute: Callable[[Tensor | None], Tensor],
+    options: Options,
+    batch: int,
+    queries: int,
+    keys: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    """`compute` of what the mask adds to scores [batch, head, query, key]. A query that sees no key gets zeros."""
     mask = options.mask
     if mask is None:
-        return None
+        return compute(None)
     shape = (queries, keys) if options.use_time_mask else (batch, keys)
     name = "attn_mask" if options.use_time_mask else "key_padding_mask"
     if mask.shape != shape:
@@ -45,7 +53,9 @@ def mask_term(options: Options, batch: int, queries: int, keys: int, dtype: torc
     if options.is_additive and not mask.is_floating_point():
         raise RuntimeError(f"With mask_additive, {name} must hold floats to add to the scores, not {mask.dtype}.")
     term = mask.to(dtype) if options.is_additive else hiding(mask, dtype)
-    return term[None, None] if options.use_time_mask else term[:, None, None]
+    term = term[None, None] if options.use_time_mask else term[:, None, None]
+    is_blind = (term == -math.inf).all(-1, keepdim=True)
+    return compute(term.masked_fill(is_blind, 0)).masked_fill(is_blind, 0)
 
 
 def _split_heads(source: Tensor, projection: Projection, heads: int) -> Sequence[Tensor]:
@@ -66,9 +76,10 @@ def attention(
                 f"The inputs must be [position, batch, feature] with one batch size, not {tuple(tensor.shape)}."
             )
     q, k, v = (part for each in inputs for part in _split_heads(sources[each.of_memory], each, options.heads))
-    term = mask_term(options, len(q), q.shape[2], k.shape[2], q.dtype)
     scale = q.shape[3] ** -0.5 if options.scale is None else float(options.scale)
-    context = attend(q, k, v, term, scale, dropout_rate(options.dropout, options.is_training))
+    dropout = dropout_rate(options.dropout, options.is_training)
+    sizes = (len(q), q.shape[2], k.shape[2])
+    context = under_mask(lambda term: attend(q, k, v, term, scale, dropout), options, *sizes, q.dtype)
     return functional.linear(context.permute(2, 0, 1, 3).flatten(2), output.weight, output.bias)
 
 

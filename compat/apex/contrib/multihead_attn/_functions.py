@@ -8,7 +8,7 @@ from torch import Tensor
 
 from apex._composed import Composed
 from apex.contrib._attention import dropout_rate, probabilities
-from apex.contrib.multihead_attn._block import Options, Projection, add_residual, attention, mask_term, normalize
+from apex.contrib.multihead_attn._block import Options, Projection, add_residual, attention, normalize, under_mask
 
 
 class SelfAttnFunc(Composed):
@@ -87,5 +87,7 @@ class MaskSoftmaxDropout(Composed):
             raise RuntimeError(f"The scores must be [batch * {heads} heads, query, key], not {tuple(inputs.shape)}.")
         scores = inputs.unflatten(0, (len(inputs) // heads, heads))
         options = Options(False, is_training, heads, pad_mask, dropout_prob, mask_additive)
-        term = mask_term(options, len(scores), inputs.shape[1], inputs.shape[2], inputs.dtype)
-        return probabilities(scores, term, dropout_rate(dropout_prob, is_training)).flatten(0, 1)
+        dropout, sizes = dropout_rate(dropout_prob, is_training), (len(scores), inputs.shape[1], inputs.shape[2])
+        return under_mask(lambda term: probabilities(scores, term, dropout), options, *sizes, inputs.dtype).flatten(
+            0, 1
+        )

@@ -16,7 +16,7 @@ from apogee.optim._groups import Group, State, check_hyperparameters
 
 
 class ListedOptimizer(ExplicitOptimizer):
-    _fingerprints: Mapping[Tensor, Tensor] = {}  # by master, while FP16_Optimizer steps
+    _fingerprints: Mapping[int, Tensor] = {}  # by the id of the master, while FP16_Optimizer calls `step`
 
     def _rule(
         self, group: Group, grads: Sequence[Tensor], scale: Scalar, norm: Scalar | None
@@ -48,27 +48,36 @@ class ListedOptimizer(ExplicitOptimizer):
 
     @eager_only
     def _update(self, grads: Any, outputs: Any, scale: Scalar, norms: Sequence[Scalar | None] | None) -> None:
+        with torch.no_grad():
+            self._prepare(grads, outputs, scale, norms, self._fingerprints)()
+
+    def _prepare(
+        self, grads: Any, outputs: Any, scale: Scalar, norms: Sequence[Scalar | None] | None,
+        fingerprints: Mapping[int, Tensor],
+    ) -> Work:  # fmt: skip
+        """Check everything, and return the call that writes."""
         norms = [None] * len(self.param_groups) if norms is None else list(norms)
         if len(norms) != len(self.param_groups):
             raise ValueError(f"grad_norms has {len(norms)} entries for {len(self.param_groups)} groups.")
         listed = zip(self.param_groups, self._by_group("grads", grads), self._by_group("output_params", outputs), norms)
         work: list[Work] = []
         stepped = []
-        with torch.no_grad():
-            for index, (group, group_grads, group_outputs, norm) in enumerate(listed):
-                check_hyperparameters(f"param_groups[{index}]", group)
-                rows = []
-                for position, (param, grad, output) in enumerate(zip(group["params"], group_grads, group_outputs)):
-                    grad = param.grad if grad is None else grad
-                    if grad is not None:
-                        state = self._state_of(param)
-                        count, tensors = self._steps_taken(param, state), map(state.__getitem__, self._STATE_KEYS)
-                        rows.append(
-                            Row(position, count, (grad, param, *tensors), output, self._fingerprints.get(param))
-                        )
-                        stepped.append((param, state, count))
-                work += prepare_update(*self._rule(group, [row.tensors[0] for row in rows], scale, norm), rows, index)
+        for index, (group, group_grads, group_outputs, norm) in enumerate(listed):
+            check_hyperparameters(f"param_groups[{index}]", group)
+            rows = []
+            for position, (param, grad, output) in enumerate(zip(group["params"], group_grads, group_outputs)):
+                grad = param.grad if grad is None else grad
+                if grad is not None:
+                    state = self._state_of(param)
+                    count, tensors = self._steps_taken(param, state), map(state.__getitem__, self._STATE_KEYS)
+                    rows.append(Row(position, count, (grad, param, *tensors), output, fingerprints.get(id(param))))
+                    stepped.append((param, state, count))
+            work += prepare_update(*self._rule(group, [row.tensors[0] for row in rows], scale, norm), rows, index)
+
+        def write() -> None:
             for each in work:
                 each()
-        for entry in stepped:
-            self._enter(*entry)
+            for entry in stepped:
+                self._enter(*entry)
+
+        return write

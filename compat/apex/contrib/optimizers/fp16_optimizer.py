@@ -10,10 +10,18 @@ from torch import Tensor
 
 from apex.contrib.optimizers._listed import ListedOptimizer
 from apex.contrib.optimizers._wrapper import Grads, Wrapper, joined
+from apex.contrib.optimizers.fused_adam import FusedAdam
+from apex.contrib.optimizers.fused_sgd import FusedSGD
 from apogee._multi_tensor import jobs, masters
 from apogee._multi_tensor.plan import Plan
 from apogee._runtime.tensors import compute_dtype
 from apogee._runtime.versions import mark_written
+
+
+def _has_plain_step(optimizer: ListedOptimizer) -> bool:
+    """Whether no subclass, hook or scheduler waits for a call of `step`."""
+    watchers = ("step", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+    return type(optimizer) in (FusedAdam, FusedSGD) and not any(map(vars(optimizer).get, watchers))
 
 
 class FP16_Optimizer(Wrapper):
@@ -50,12 +58,15 @@ class FP16_Optimizer(Wrapper):
         masters.mirror_sharing(joined(self.fp32_groups), self._weights(), joined(self._fingerprints or ()))
 
     def _prepare_update(self, grads: Grads, norms: Sequence[Tensor | None]) -> Callable[[], Any]:
-        if isinstance(self.optimizer, ListedOptimizer):
-            return functools.partial(self._step_with_lists, grads, norms)
-        return functools.partial(self._step_on_master_grads, grads)
+        if not isinstance(self.optimizer, ListedOptimizer):
+            return functools.partial(self._step_on_master_grads, grads)
+        prints = dict(zip(map(id, joined(self.fp32_groups)), joined(self._fingerprints or ())))
+        if _has_plain_step(self.optimizer):
+            return self.optimizer._prepare(grads, self.fp16_groups, self.cur_scale, norms, prints)
+        return functools.partial(self._step_with_lists, grads, norms, prints)
 
-    def _step_with_lists(self, grads: Grads, norms: Sequence[Tensor | None]) -> None:
-        self.optimizer._fingerprints = dict(zip(joined(self.fp32_groups), joined(self._fingerprints or ())))
+    def _step_with_lists(self, grads: Grads, norms: Sequence[Tensor | None], prints: dict[int, Tensor]) -> None:
+        self.optimizer._fingerprints = prints
         try:
             self.optimizer.step(grads=grads, output_params=self.fp16_groups, scale=self.cur_scale, grad_norms=norms)
         finally:

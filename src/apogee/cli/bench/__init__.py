@@ -24,6 +24,7 @@ from apogee.cli.bench import (
     optimizers,
     plot,
     report,
+    rest,
     runner,
     train,
     transducer,
@@ -47,6 +48,7 @@ SUITES = [
         ddp,
         zero,
         fsdp,
+        rest,
     )
 ]
 
