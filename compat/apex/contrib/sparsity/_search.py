@@ -15,8 +15,8 @@ from torch import Tensor
 from apex.contrib.sparsity.sparse_masklib import m4n2_1d
 from apogee._runtime.tensors import compute_dtype, widest
 
-_BLOCK = 16  # groups
-_MOST_ROUNDS, _PATIENCE = 64, 4  # the latter counts rounds without a swap
+_BLOCK = 8  # groups. Twice the size and twice the rounds keep 0.1% more of a random matrix, in four times as long
+_MOST_ROUNDS, _PATIENCE = 32, 8  # the latter counts rounds without a swap
 _LEVELS = 2**22  # of magnitude
 _ELEMENTS_AT_ONCE = 2**20  # bounds the scratch memory
 
