@@ -53,10 +53,10 @@ def test_importing_an_absent_subpackage_from_its_parent_raises_what_clients_catc
     "name", ["apex", "apex.amp", "apex.contrib", "apex.normalization", "apex.transformer", "amp_C"]
 )
 def test_an_unknown_name_gets_no_placeholder(name):
-    assert not hasattr(importlib.import_module(name), "InstanceNorm3dNVFuser")
+    assert not hasattr(importlib.import_module(name), "InstanceNorm2dNVFuser")
 
 
-@pytest.mark.parametrize("name", ["fused_adam_cuda", "instance_norm_nvfuser_cuda", "apex.contrib.nccl_allocator"])
+@pytest.mark.parametrize("name", ["apex.contrib.peer_memory", "apex.contrib.nccl_allocator"])
 def test_modules_that_would_lead_a_client_onto_a_missing_path_stay_absent(name):
     assert importlib.util.find_spec(name) is None
 

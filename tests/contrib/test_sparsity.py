@@ -1,4 +1,5 @@
 import copy
+import inspect
 import itertools
 import json
 import warnings
@@ -7,12 +8,13 @@ import pytest
 import torch
 from torch import nn
 
+from apex import amp
 from apex.contrib.sparsity import ASP, asp, create_mask
 from apex.contrib.sparsity.permutation_lib import Permutation
 from apex.contrib.sparsity.permutation_search_kernels import accelerated_search_for_good_permutation, sum_after_2_to_4
 from apex.optimizers import FusedAdam
-from support.compare import BF16, F64, assert_rounded, assert_same, exact, snapshot
-from support.machine import DEVICES
+from support.compare import BF16, F32, F64, assert_rounded, assert_same, exact, snapshot
+from support.machine import DEVICES, needs_half_on_this_device
 
 
 @pytest.fixture(autouse=True)
@@ -290,3 +292,20 @@ def test_which_layers_are_pruned():
     ASP.compute_sparse_masks()
     assert [name for name, _ in model.named_buffers()] == [f"{index}.__weight_mma_mask" for index in (0, 1, 3)]
     assert ASP.is_sparsity_enabled() and ASP.already_init_asp_model() and len(whitelist) == 2
+
+
+@needs_half_on_this_device
+def test_masters_do_not_bring_pruned_weights_back():
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model, x = mlp().to(device, F32), torch.randn(4, 16, device=device)
+    optimizer = FusedAdam(model.parameters(), 0.01)
+    ASP.prune_trained_model(model, optimizer)
+    assert "grad_scaler" in inspect.signature(optimizer.step).parameters
+    model, optimizer = amp.initialize(model, optimizer, opt_level="O2", loss_scale=8.0, verbosity=0)
+    before = model[2].weight.detach().clone()
+    for _ in range(2):
+        optimizer.zero_grad()
+        with amp.scale_loss(model(x).square().sum(), optimizer) as loss:
+            loss.backward()
+        optimizer.step()
+    assert torch.equal(model[2].weight == 0, before == 0) and not torch.equal(model[2].weight, before)

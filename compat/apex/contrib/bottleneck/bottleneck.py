@@ -173,7 +173,7 @@ class SpatialBottleneck(Bottleneck):
     ) -> None:
         options = (stride, groups, dilation, norm_func, use_cudnn, explicit_nhwc)
         super().__init__(in_channels, bottleneck_channels, out_channels, *options)
-        self.spatial_parallel_args = spatial_parallel_args or (1, 0, None, None, 0, False)
+        self.spatial_parallel_args: Sequence[Any] = spatial_parallel_args or (1, 0, None, None, 0, False)
         size, rank, _, exchanger, *_ = self.spatial_parallel_args
         if not 0 <= rank < size:
             raise ValueError(f"spatial_parallel_args has the rank {rank} in a group of {size}.")

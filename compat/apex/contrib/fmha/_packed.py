@@ -17,9 +17,9 @@ _MOST_PADDING = 1.5  # times the tokens of a batch
 class _Batch(NamedTuple):
     """Sequences of similar lengths, padded to the longest."""
 
-    count: int
+    sequences: int
     length: int
-    is_padding: Optional[Tensor]  # [count, 1, 1, length]
+    is_padding: Optional[Tensor]  # [sequences, 1, 1, length]
 
 
 class _Packing(NamedTuple):
@@ -79,7 +79,7 @@ def _checked_bounds(qkv: Tensor, cu_seqlens: Tensor, max_s: int) -> tuple[int, .
 
 
 def _attend_batch(tokens: Tensor, batch: _Batch, dropout: float) -> Tensor:
-    parts = tokens.reshape(batch.count, batch.length, *tokens.shape[1:]).unbind(2)
+    parts = tokens.reshape(batch.sequences, batch.length, *tokens.shape[1:]).unbind(2)
     query, key, value = (part.transpose(1, 2) for part in parts)
     term = None if batch.is_padding is None else hiding(batch.is_padding, tokens.dtype)
     return attend(query, key, value, term, tokens.shape[3] ** -0.5, dropout).transpose(1, 2).flatten(0, 1)
@@ -93,7 +93,7 @@ def packed_attention(qkv: Tensor, cu_seqlens: Tensor, p_dropout: float, max_s: i
     dropout = dropout_rate(p_dropout, is_training)
     packing = _packing(_checked_bounds(qkv, cu_seqlens, max_s), len(qkv), qkv.device)
     padded = qkv if packing.gather is None else qkv.index_select(0, packing.gather)
-    sizes = [batch.count * batch.length for batch in packing.batches]
+    sizes = [batch.sequences * batch.length for batch in packing.batches]
     parts = padded.split(sizes) if len(sizes) > 1 else [padded]
     results = [_attend_batch(part, batch, dropout) for part, batch in zip(parts, packing.batches)]
     results += [results[0].new_zeros(1, *qkv.shape[2:])] if packing.has_strays else []

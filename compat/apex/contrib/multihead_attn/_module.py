@@ -64,7 +64,10 @@ class Attention(nn.Module):
             nn.init.zeros_(self.lyr_nrm_beta_weights)
 
     def _projections(self) -> list[_block.Projection]:
-        return [_block.Projection(getattr(self, w), getattr(self, b), *rest) for w, b, *rest in self._layout()]  # type: ignore[arg-type]
+        return [
+            _block.Projection(getattr(self, weight), getattr(self, bias), parts, of_memory)
+            for weight, bias, parts, of_memory in self._layout()
+        ]
 
     def forward(
         self,

@@ -66,7 +66,8 @@ def AttnBiasJIT(
         return spread.flatten(0, -4)
 
     term = None if term is None else in_four_dimensions(torch.atleast_2d(term))
-    output = attend(*map(in_four_dimensions, (query, key, value)), term, query.shape[-1] ** -0.5, 0.0)  # type: ignore[call-arg]
+    query, key, value = map(in_four_dimensions, (query, key, value))
+    output = attend(query, key, value, term, query.shape[-1] ** -0.5, 0.0)
     return output.reshape(*leading, *output.shape[-2:])
 
 

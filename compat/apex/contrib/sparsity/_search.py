@@ -50,7 +50,8 @@ def _best_swaps(gains: Tensor) -> list[tuple[int, int]]:
     best, which = gains.view(groups, 4, groups, 4).transpose(1, 2).reshape(groups, groups, 16).max(2)
     values, choices = best.tolist(), which.tolist()
     offers = [(values[a][b], a, b) for a in range(groups) for b in range(a) if values[a][b] > 0]
-    swaps, taken = [], set()  # type: ignore[var-annotated]
+    swaps = []
+    taken: set[int] = set()
     for _, first, second in sorted(offers, reverse=True):
         if taken.isdisjoint((first, second)):
             taken.update((first, second))
