@@ -50,6 +50,32 @@ SUPPORTED = (
         "dense",
     ),
     _entry("apex.contrib.conv_bias_relu", "Runs torch's own convolution, in any layout.", "dense"),
+    _entry(
+        "apex.optimizers.fp16_optimizer apex.contrib.optimizers.fp16_optimizer apex.contrib.optimizers.fused_adam "
+        "apex.contrib.optimizers.fused_lamb apex.contrib.optimizers.fused_sgd fused_adam_cuda fused_lamb_cuda",
+        "The optimizers of 2019 take any mix of dtypes, and parameters without gradients.",
+        "legacy",
+    ),
+    _entry(
+        "apex.contrib.multihead_attn apex.contrib.fmha apex.contrib.openfold_triton fmhalib",
+        "Runs torch's own attention, at any size. `fmha` waits for the GPU.",
+        "legacy",
+    ),
+    _entry(
+        "apex.contrib.groupbn apex.contrib.cudnn_gbn apex.contrib.bottleneck",
+        "Any dtype and group size. `HaloExchangerPeer` needs no pool.",
+        "legacy",
+    ),
+    _entry(
+        "apex.contrib.sparsity apex.contrib.sparsity.permutation_search_kernels",
+        "The permutation moves the optimizer's state too, and changes no seed.",
+        "legacy",
+    ),
+    _entry(
+        "apex.RNN apex.reparameterization apex.normalization.instance_norm instance_norm_nvfuser_cuda",
+        "Plain PyTorch. `batch_first` and `dropout` work, and a reparameterized weight is never stale.",
+        "legacy",
+    ),
     _entry("apex.transformer apex.transformer.enums", "The enums. The parallel machinery is absent."),
     _entry(
         "apex.transformer.functional scaled_softmax_cuda scaled_masked_softmax_cuda generic_scaled_masked_softmax_cuda "
@@ -71,7 +97,7 @@ SUPPORTED = (
     _entry("apex.parallel syncbn", "Unused parameters cause no hang. Ranks may hold unequal batches.", "distributed"),
     _entry(
         "apex.contrib.optimizers apex.contrib.optimizers.distributed_fused_adam",
-        "`DistributedFusedAdam` only, without the private methods that some subclasses override.",
+        "`DistributedFusedAdam` comes without the private methods that some subclasses override.",
         "distributed_adam",
     ),
 )
@@ -88,35 +114,16 @@ ABSENT = (
         "apex.transformer.testing apex.transformer._ucc_util apex.distributed_testing apex.testing",
         "`torch.multiprocessing.spawn` and your own fixtures",
     ),
-    _entry("apex.RNN", "`torch.nn.LSTM`, `torch.nn.GRU` or `torch.nn.RNN`"),
-    _entry("apex.reparameterization", "`torch.nn.utils.weight_norm`"),
     _entry("apex.pyprof", "`torch.profiler`"),
-    _entry(
-        "apex.contrib.optimizers.FusedAdam apex.contrib.optimizers.FusedLAMB apex.contrib.optimizers.fused_adam "
-        "apex.contrib.optimizers.fused_lamb apex.contrib.optimizers.fused_sgd fused_adam_cuda fused_lamb_cuda",
-        "the classes of `apex.optimizers`",
-    ),
-    _entry(
-        "apex.contrib.optimizers.FP16_Optimizer apex.contrib.optimizers.fp16_optimizer apex.optimizers.FP16_Optimizer",
-        "`apex.fp16_utils.FP16_Optimizer`",
-    ),
     _entry(
         "apex.contrib.optimizers.distributed_fused_lamb distributed_lamb_cuda",
         "`apex.optimizers.FusedLAMB` under `DistributedDataParallel`",
     ),
     _entry("distributed_adam_cuda", "`apex.contrib.optimizers.distributed_fused_adam`, which needs no extension"),
     _entry("fused_conv_bias_relu", "`apex.contrib.conv_bias_relu`, which needs no extension"),
-    _entry("apex.contrib.multihead_attn fast_multihead_attn", "`torch.nn.MultiheadAttention`"),
-    _entry("apex.contrib.fmha fmhalib", "`torch.nn.functional.scaled_dot_product_attention`, or flash-attn"),
     _entry(
-        "apex.contrib.groupbn apex.contrib.cudnn_gbn bnp cudnn_gbn_lib",
-        "`torch.nn.BatchNorm2d` or `apex.parallel.SyncBatchNorm`, on channels-last tensors",
-    ),
-    _entry("apex.contrib.bottleneck fast_bottleneck", "torchvision's `Bottleneck` with `FrozenBatchNorm2d`"),
-    _entry("apex.contrib.sparsity permutation_search_cuda", "`torch.ao.pruning.WeightNormSparsifier`"),
-    _entry(
-        "apex.contrib.openfold_triton",
-        "`FusedLayerNorm`, `scaled_dot_product_attention`, and `FusedAdam` with `torch.optim.swa_utils`",
+        "fast_multihead_attn bnp cudnn_gbn_lib fast_bottleneck permutation_search_cuda",
+        "their modules in `apex.contrib`, which need no extension",
     ),
     _entry(
         "apex.contrib.peer_memory apex.contrib.nccl_p2p peer_memory_cuda nccl_p2p_cuda",
@@ -125,10 +132,6 @@ ABSENT = (
     _entry("apex.contrib.nccl_allocator _apex_nccl_allocator", "`torch.cuda.MemPool`"),
     _entry("apex.contrib.gpu_direct_storage _apex_gpu_direct_storage", "`torch.cuda.gds`"),
     _entry("apex.contrib.torchsched", "the default backend of `torch.compile`"),
-    _entry(
-        "apex.normalization.InstanceNorm3dNVFuser apex.normalization.instance_norm instance_norm_nvfuser_cuda",
-        "`torch.nn.InstanceNorm3d`",
-    ),
 )
 
 SHIPPED_PACKAGES = sorted(name for entry in SUPPORTED for name in entry.names if "." not in name)
