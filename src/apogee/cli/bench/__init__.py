@@ -22,6 +22,7 @@ from apogee.cli.bench import (
     optimizers,
     plot,
     report,
+    rest,
     runner,
     train,
     zero,
@@ -41,6 +42,7 @@ SUITES = [
         ddp,
         zero,
         fsdp,
+        rest,
     )
 ]
 
