@@ -102,8 +102,8 @@ def test_label_out_of_range(device, label, monkeypatch):
     logits, labels = inputs(device, 3, 9)
     labels[2] = label
     with pytest.raises(IndexError, match=f"labels holds {label},"), monkeypatch.context() as patch:
-        patch.setattr("apogee.ops.dispatch.is_on_host", lambda tensor: True)
-        SoftmaxCrossEntropyLoss.apply(logits, labels, 0.1, -100)
+        patch.setattr("apogee._runtime.tensors._HOST", "cpu")
+        SoftmaxCrossEntropyLoss.apply(logits.cpu(), labels.cpu(), 0.1, -100)
     monkeypatch.setattr("apogee._runtime.tensors._HOST", None)
     losses, slopes = results(lambda x: SoftmaxCrossEntropyLoss.apply(x, labels, 0.1, -100), logits, torch.ones(3))
     assert losses.isnan().tolist() == slopes.isnan().all(1).tolist() == [False, False, True]
