@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from apogee._runtime.unreduced import Unreduced
+from apogee._runtime import unreduced
 from apogee._runtime.versions import eager_only
 from apogee.distributed import _schedule
 from apogee.distributed._bucket import Recipe
@@ -47,7 +47,6 @@ class Synchronizer:
         self._trainable: list[Tensor] = []
         self._layout: list[Any] = []
         self._schedule: Schedule | None = None
-        self._unreduced: Unreduced | None = None
         self._watch = Watch(self._on_backward, self._on_gradient)
         self._find_parameters()
 
@@ -77,7 +76,7 @@ class Synchronizer:
         with self._lock:
             running = self._running()
             if running is None and self._wrapper._disable_allreduce:
-                self._unreduced = self._unreduced or Unreduced(self._params)
+                unreduced.left_local(self._params)
             elif running is None:
                 running = self._start()
                 self._running = weakref.ref(running)
@@ -117,9 +116,7 @@ class Synchronizer:
         self._running = _no_round
         with nvtx_range(self._wrapper.prof, "DistributedDataParallel.reduce"):
             self._reduce(running)
-        unreduced, self._unreduced = self._unreduced, None
-        if unreduced is not None:
-            unreduced.settle()
+        unreduced.reduced(self._params)
 
     def _reduce(self, running: Round) -> None:
         wrapper, params, groups = self._wrapper, self._trainable, self.lease.groups
