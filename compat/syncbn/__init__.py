@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from apogee.ops import batch_norm as _steps
-from apogee.portable import batch_norm as _formulas
+from apogee._ops.batch_norm import reference as _formulas
+from apogee._ops.batch_norm import steps as _steps
 
 
 def _operands(

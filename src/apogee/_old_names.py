@@ -12,6 +12,7 @@ _RECORD = "types:SimpleNamespace"  # for an object of which a migration only rea
 
 # old module: {old name: "module:name"}
 MOVED: dict[str, dict[str, str]] = {
+    "apogee.distributed.reducer": {"Reducer": "apex.parallel.distributed:Reducer"},
     "apogee.optim._masters": {"MasterWeights": _RECORD, "WriteWatch": _RECORD},
 }
 

@@ -9,7 +9,7 @@ import time
 import pytest
 import torch
 
-from apogee.distributed import multiproc
+from apex.parallel import multiproc
 
 # Each rank notes its process id. Rank 1 then does as the first argument says, once all have done so.
 WORKER = """

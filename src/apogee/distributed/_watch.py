@@ -19,7 +19,7 @@ class Watch:
     """Calls `on_gradient(param)` after each accumulation, and `on_backward()` when a backward reaches an output."""
 
     def __init__(self, on_backward: Callable[[], Any], on_gradient: Callable[[Tensor], Any]) -> None:
-        self._on_backward, self._on_gradient = _weakly(on_backward), _weakly(on_gradient)
+        self._on_backward, self._on_gradient = weakly(on_backward), weakly(on_gradient)
         self._hooks: dict[tuple[Any, ...], tuple[Any, Any]] = {}
         weakref.finalize(self, _remove, self._hooks).atexit = False
 
@@ -65,12 +65,7 @@ def fingerprint(module: nn.Module, found: list[Any], visited: set[int]) -> list[
     return found
 
 
-def at_end_of_backward(callback: Callable[[], None]) -> None:
-    """The running backward owns `callback`, and drops it uncalled if it fails."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def _weakly(method: Any) -> Callable[..., None]:
+def weakly(method: Any) -> Callable[..., None]:
     """Calls `method` while its object lives. `weakref.WeakMethod` costs more, for each parameter in each step."""
     owner, function = weakref.ref(method.__self__), method.__func__
 
@@ -93,7 +88,7 @@ def _remove(hooks: dict[Any, tuple[Any, Any]]) -> None:
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
-    """Unlike `extract_tensors`, this exhausts no generator and walks through no array."""
+    """This exhausts no generator and walks through no array."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, (list, tuple, dict)):

@@ -5,14 +5,22 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
+import sys
 from typing import Any, Iterable, Iterator, Sequence
 
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from apogee.distributed._groups import Lease, lease_private_groups, require_group
+from apogee._runtime.callers import is_torchs_checkpointing
+from apogee.distributed._groups import (
+    Lease,
+    broadcast_parameters,
+    control_device,
+    lease_private_groups,
+    require_group,
+    transport,
+)
 from apogee.distributed._synchronizer import Synchronizer, nvtx_range
-from apogee.distributed.flat import broadcast_parameters
 
 
 class DistributedDataParallel(nn.Module):
@@ -30,7 +38,7 @@ class DistributedDataParallel(nn.Module):
         num_allreduce_streams: how many process groups the buckets rotate over. NCCL gives each its own stream.
         allreduce_communicators: `(groups, streams)`, to rotate over these groups. The streams are not needed.
         gradient_average: False leaves the sum over the ranks, divided by `gradient_predivide_factor`.
-        gradient_predivide_factor: the part of the division that comes before the sum, to keep float16 finite.
+        gradient_predivide_factor: the part of the division that comes before the sum.
         gradient_average_split_factor: ignored, as by Apex.
         prof: mark the forward and the end of the backward with NVTX ranges.
     """
@@ -76,8 +84,10 @@ class DistributedDataParallel(nn.Module):
         broadcast_parameters(params)
         if allreduce_communicators is not None:
             lease = Lease(allreduce_communicators[0])
+        elif delay_allreduce:
+            lease = Lease([None])
         else:
-            lease = Lease([None]) if delay_allreduce else lease_private_groups(num_allreduce_streams, params)
+            lease = lease_private_groups(num_allreduce_streams, control_device(params))
         self._synchronizer = Synchronizer(self, lease)
 
     def _check_options(self, params: Sequence[Tensor]) -> None:
@@ -95,7 +105,7 @@ class DistributedDataParallel(nn.Module):
                 raise AssertionError("allreduce_communicators needs num_allreduce_streams > 1 groups and streams.")
             if any(dist.get_world_size(group) != self.world_size for group in self.allreduce_communicators[0]):
                 raise ValueError("Each group of allreduce_communicators must have all ranks.")
-        if dist.get_backend() == "nccl" and not all(param.is_cuda for param in params):
+        if transport(None, "cpu") is None and any(param.device.type == "cpu" for param in params):
             raise AssertionError("NCCL sends only CUDA tensors. Move the model to the GPU before wrapping it.")
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
@@ -122,7 +132,12 @@ class DistributedDataParallel(nn.Module):
 
     def allreduce_fallback(self) -> None:
         """Reduce the existing gradients now. A rank with no loss can call it in place of the others' backward."""
-        self._synchronizer.reduce_now()
+        self._synchronizer.reduce_by_hand()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        """Torch's distributed checkpoints leave "module." out of their keys only for instances of its own wrapper."""
+        return nn.parallel.DistributedDataParallel if is_torchs_checkpointing(sys._getframe(1)) else type(self)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {key: value for key, value in vars(self).items() if key not in ("_synchronizer", "_compiled_call_impl")}

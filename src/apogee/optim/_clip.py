@@ -9,7 +9,7 @@ from torch import Tensor
 
 from apogee._multi_tensor import jobs
 from apogee._multi_tensor.plan import Plan
-from apogee._runtime import versions
+from apogee._runtime import gradient_owners, versions
 from apogee._runtime.shards import is_dtensor, replicated_like
 from apogee._runtime.tensors import compute_dtype
 
@@ -26,9 +26,11 @@ def clip_grad_norm_(
     It takes the place of `torch.nn.utils.clip_grad_norm_`, whose `foreach` it accepts and ignores. The norm of
     16-bit gradients is summed and returned in float32. Nothing waits for the GPU unless `error_if_nonfinite` is set
     or some gradients are on the CPU. If there are DTensors, the norm is that of the whole tensors, as a replicated
-    DTensor.
+    DTensor. With parameters of a `DistributedFusedAdam`, all its ranks must call this together.
     """
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if gradient_owners.by_id and any(id(parameter) in gradient_owners.by_id for parameter in parameters):
+        return _clip_sharded(parameters, max_norm, float(norm_type), error_if_nonfinite)
     all_grads = [parameter.grad for parameter in parameters]
     grads = [grad for grad in all_grads if grad is not None]
     if not grads:
@@ -55,14 +57,37 @@ def _clip(
     else:
         norm = torch.linalg.vector_norm(jobs.row_norms(measured, order), order)
         factor = jobs.clipping_factor(norm, max_norm)
-    if error_if_nonfinite and not norm.isfinite():
+    if error_if_nonfinite:
+        _require_finite(norm, order)
+    plan.run(jobs.scale, factor)
+    versions.mark_written(grads)
+    return norm if plan.spread is None else replicated_like(norm, next(filter(is_dtensor, grads)))
+
+
+def _require_finite(norm: Tensor, order: float) -> None:
+    if not norm.isfinite():
         raise RuntimeError(
             f"The gradients' norm of order {order} is non-finite, so it cannot be clipped. "
             "Pass error_if_nonfinite=False to apply it anyway."
         )
+
+
+@versions.eager_only
+def _clip_sharded(parameters: list[Tensor], max_norm: float, order: float, error_if_nonfinite: bool) -> Tensor:
+    owned, free = gradient_owners.split(parameters)
+    norms = [owner.norm_of(params, order) for owner, params in owned.items()]
+    grads = [parameter.grad for parameter in free if parameter.grad is not None]
+    plan = Plan([grads], written=[0], sparse=[0], complexes=True)
+    others = [jobs.row_norms(plan, order).to(norms[0])] if grads else []
+    norm = torch.linalg.vector_norm(torch.cat([torch.stack(norms), *others]), order)
+    if error_if_nonfinite:
+        _require_finite(norm, order)
+    factor = jobs.clipping_factor(norm, max_norm)
+    for owner, params in owned.items():
+        owner.multiply_some(params, factor)
     plan.run(jobs.scale, factor)
     versions.mark_written(grads)
-    return norm if plan.spread is None else replicated_like(norm, next(filter(is_dtensor, grads)))
+    return norm
 
 
 def _clip_traceably(grads: list[Tensor], max_norm: float, order: float) -> Tensor:

@@ -8,7 +8,6 @@ from typing import Any, Iterator
 import torch
 from torch import Tensor
 
-from apogee._multi_tensor.update import Control
 from apogee.cli.bench.job import Call, Job
 from apogee.cli.bench.models import PARAMETER_LISTS
 from apogee.cli.bench.one_rank import join_one_rank_group
@@ -41,12 +40,12 @@ def _setup(device: torch.device, dtype: torch.dtype, options: dict[str, Any], wh
     if whole:
         return step
     step()
-    buckets, rules, control = optimizer.state["buckets"], optimizer._rules(), Control(optimizer._grad_scale)
+    buckets, rules = optimizer.state["buckets"], optimizer._rules()
     outgoing = [torch.empty(bucket.shard_size, dtype=bucket.param_sync_dtype, device=device) for bucket in buckets]
 
     def update() -> None:
         for bucket, shard in zip(optimizer.state["buckets"], outgoing):
-            update_shard(bucket, shard, rules, control)
+            update_shard(bucket, shard, rules)
 
     return update
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Iterator
-
 import torch
 from torch import Tensor
 
@@ -12,7 +10,8 @@ from apogee.distributed._zero.layout import Layout, Slot, StateBucket
 from apogee.distributed._zero.options import Dtypes
 
 
-def _allocate(buckets: list[StateBucket], role: str, device: torch.device) -> Iterator[tuple[StateBucket, Tensor]]:
+def _allocate(buckets: list[StateBucket], role: str, device: torch.device) -> list[tuple[StateBucket, Tensor]]:
+    found = []
     kinds: dict[Dtypes, list[StateBucket]] = {}
     for bucket in buckets:
         kinds.setdefault(bucket.dtypes(), []).append(bucket)
@@ -21,8 +20,9 @@ def _allocate(buckets: list[StateBucket], role: str, device: torch.device) -> It
         start = 0
         for bucket in alike:
             bucket.able_to_fill = False  # a later parameter could spill over into another buffer
-            yield bucket, flat[start : start + bucket.bucket_size]
+            found.append((bucket, flat[start : start + bucket.bucket_size]))
             start += bucket.bucket_size
+    return found
 
 
 def build_grad_buffers(layout: Layout) -> None:
@@ -38,6 +38,14 @@ def grad_view(layout: Layout, slot: Slot) -> Tensor:
     buffer = layout.buckets[first.bucket_id].grad_buffer
     assert buffer is not None
     return slot.shaped(buffer, first.bucket_range[0])
+
+
+def is_grad_view(layout: Layout, slot: Slot, grad: Tensor | None) -> bool:
+    if grad is None or grad.layout is not torch.strided or not slot.fragments:
+        return False
+    first = slot.fragments[0]
+    buffer = layout.buckets[first.bucket_id].grad_buffer
+    return buffer is not None and grad.data_ptr() == buffer.data_ptr() + first.bucket_range[0] * buffer.element_size()
 
 
 def move_params_into_buffers(layout: Layout) -> None:

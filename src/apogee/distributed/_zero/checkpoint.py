@@ -27,6 +27,7 @@ def check_format(number: Any, refusal: type[Exception]) -> None:
         raise ValueError(f"There is no checkpoint format {number!r}; the one in use is {FORMAT}.")
 
 
+@torch.no_grad()
 def save(layout: Layout, groups: Sequence[Group], step: int | Tensor) -> dict[str, Any]:
     """A collective. The device holds one whole bucket at a time."""
     dtype = torch.float32 if layout.storage.scaled else layout.storage.dtypes.state
@@ -47,6 +48,19 @@ def save(layout: Layout, groups: Sequence[Group], step: int | Tensor) -> dict[st
     return {"state": state, "param_groups": packed, "format": FORMAT}
 
 
+def in_torchs_layout(saved: dict[str, Any]) -> dict[str, Any]:
+    """With a count for each parameter. Torch's distributed checkpoints take every key of "state" for a parameter."""
+    step = float(saved["state"].pop("step"))
+    for state in saved["state"].values():
+        state["step"] = torch.tensor(step, dtype=torch.float64, device="cpu")
+    return saved
+
+
+def _count_in_torchs_layout(states: Mapping[Any, Any]) -> Tensor | None:
+    counts = [each.get("step") for each in states.values() if isinstance(each, dict) and "param" in each]
+    return counts[0] if counts and isinstance(counts[0], Tensor) else None
+
+
 class Checked(NamedTuple):
     """A checkpoint that is known to fit."""
 
@@ -62,12 +76,15 @@ def check(saved: Mapping[str, Any], layout: Layout, groups: Sequence[Group], def
     loaded = read_groups(saved, groups, defaults)
     for index, group in enumerate(loaded):
         check_hyperparameters(group_name(index), group, ValueError)
-    step = saved["state"].get("step")
+    is_torchs = "step" not in saved["state"]
+    step = _count_in_torchs_layout(saved["state"]) if is_torchs else saved["state"]["step"]
     if not (isinstance(step, int) or (isinstance(step, Tensor) and step.numel() == 1)) or step < 0:
         raise ValueError(f"state_dict['state']['step'] is {step!r}, not a count. Is it another kind of optimizer's?")
     states = {}
     for slot in layout.slots.values():
         index = saved["param_groups"][slot.group_id]["params"][slot.param_id]
+        if is_torchs and index not in saved["state"] and not slot.param.requires_grad:  # torch leaves these out
+            continue
         states[slot] = state = saved["state"].get(index, {})
         for key in shards.KEYS:
             name, value = f"state_dict['state'][{index!r}][{key!r}]", state.get(key)
@@ -77,6 +94,7 @@ def check(saved: Mapping[str, Any], layout: Layout, groups: Sequence[Group], def
     return Checked(int(step), loaded, states)
 
 
+@torch.no_grad()
 def restore(layout: Layout, checked: Checked) -> None:
     for bucket in layout.buckets:
-        shards.write(bucket, lambda slot, key: checked.states[slot][key])
+        shards.write(bucket, checked.states)

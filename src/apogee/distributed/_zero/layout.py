@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import dataclasses
 import warnings
-from typing import Any, Iterable, Optional, Sequence, Tuple
+from typing import Any, Iterable, Iterator, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -70,7 +72,9 @@ class Slot:
         return tensor if self._order is None else tensor.permute(self._order)
 
     def flat(self, tensor: Tensor, device: torch.device) -> Tensor:
-        """A tensor of the parameter's shape as a vector on `device`. It is a view if it can be."""
+        """A tensor of the parameter's shape as a vector on `device`. It is a view if it can be. Use no_grad."""
+        if self._order is None and tensor.is_contiguous() and tensor.device == device:
+            return tensor if len(self.shape) == 1 else tensor.view(-1)
         return self.ordered(tensor.detach()).to(device).contiguous().view(-1)
 
     def shaped(self, flat: Tensor, start: int = 0) -> Tensor:
@@ -94,7 +98,9 @@ class StateBucket:
         has_master = storage.masters or dtypes.param_sync is not storage.dtypes.param_sync
         self.params_shard = zeros(self.dtype) if has_master else None
         self.fingerprints: list[Tensor] = []  # beside a master: of the weights of each local member
-        self.views: dict[Any, Any] = {}  # kept for the update
+        self.loaded_rows: set[int] = set()  # the local members whose masters were loaded since their last step
+        self.kept_step: Any = None
+        self._cuts: tuple[int, list[int], list[int]] = (-1, [], [])  # for how many members; the starts; the sizes
         self.param_remainders_shard = zeros(torch.int16) if storage.remainders and not has_master else None
         self.exp_avg_shard, self.exp_avg_sq_shard = zeros(self.dtype), zeros(self.dtype)
         self.grads_shard = zeros(self.grad_sync_dtype)
@@ -110,6 +116,13 @@ class StateBucket:
 
     def dtypes(self) -> Dtypes:
         return Dtypes(self.dtype, self.grad_sync_dtype, self.param_sync_dtype)
+
+    def split(self, whole: Tensor) -> dict[int, Tensor]:
+        """Views of each member's range and of each gap, by where they start."""
+        if self._cuts[0] != len(self.members):
+            edges = sorted({0, self.bucket_size}.union(*(fragment.bucket_range for _, fragment in self.members)))
+            self._cuts = (len(self.members), edges[:-1], [stop - start for start, stop in zip(edges, edges[1:])])
+        return dict(zip(self._cuts[1], whole.split_with_sizes(self._cuts[2])))
 
 
 class Layout:
@@ -135,12 +148,29 @@ class Layout:
         """The slots of those `params` that are ours and have no place yet."""
         return [self.unplaced[key] for key in dict.fromkeys(map(id, params)) if key in self.unplaced]
 
+    @contextlib.contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """Undo the block's placements if it fails. A parameter with a place but no master would turn to zeros."""
+        count, last, unplaced = len(self.buckets), dict(self._last), dict(self.unplaced)
+        filling = [self.buckets[index] for index in last.values()]
+        before = [{key: copy.copy(x) if isinstance(x, list) else x for key, x in vars(b).items()} for b in filling]
+        try:
+            yield
+        except BaseException:
+            del self.buckets[count:]
+            self._last, self.unplaced = last, unplaced
+            for bucket, attributes in zip(filling, before):
+                vars(bucket).update(attributes)
+            for slot in unplaced.values():
+                slot.fragments.clear()
+            raise
+
     def place(self, slots: Sequence[Slot], dtypes: Dtypes, apart: bool) -> None:
         """Append `slots` to the buckets of these dtypes or, if `apart`, give them one bucket of their own size."""
         unit = alignment(dtypes.grad_sync)
         total = sum(_round_up(slot.shape.numel(), unit) for slot in slots)
         if apart and total:
-            self._open_bucket(dtypes, _round_up(total, unit * self.team.size) // self.team.size)
+            self.open_bucket(dtypes, _round_up(total, unit * self.team.size) // self.team.size)
         for slot in slots:
             slot.take_order()
             self._append(slot, dtypes, unit)
@@ -169,28 +199,33 @@ class Layout:
             if slot.param.shape != slot.shape:
                 raise RuntimeError(f"{slot.name} had shape {tuple(slot.shape)}, and now has {tuple(slot.param.shape)}.")
 
-    def _open_bucket(self, dtypes: Dtypes, shard_size: int) -> StateBucket:
+    def open_bucket(self, dtypes: Dtypes, shard_size: int) -> StateBucket:
         self.buckets.append(StateBucket(dtypes, shard_size, self.team, self.storage))
         self._last[dtypes] = len(self.buckets) - 1
         return self.buckets[-1]
 
     def _append(self, slot: Slot, dtypes: Dtypes, unit: int) -> None:
-        done, size = 0, slot.shape.numel()
-        while done < size:
+        done = 0
+        while done < slot.shape.numel():
             bucket = self.buckets[self._last[dtypes]] if dtypes in self._last else None
             if bucket is None or not bucket.able_to_fill:
-                bucket = self._open_bucket(dtypes, self.shard_size(dtypes.grad_sync))
-            start = _round_up(bucket.filled_size, unit)
-            stop = min(start + size - done, bucket.bucket_size)
-            shift, base = done - start, self.team.rank * bucket.shard_size
-            first, last = max(start, base), min(stop, base + bucket.shard_size)
-            place = (slot.group_id, slot.param_id, self._last[dtypes])
-            fragment = ParameterFragment(*place, (done, stop + shift), (start, stop), first < last)
-            if fragment.in_local_shard:
-                fragment.shard_range, fragment.shard_bucket_range = (first - base, last - base), (first, last)
-                fragment.shard_param_range = (first + shift, last + shift)
-                bucket.local_members.append((slot, fragment))
-            slot.fragments.append(fragment)
-            bucket.members.append((slot, fragment))
-            bucket.filled_size, bucket.able_to_fill = stop, _round_up(stop, unit) < bucket.bucket_size
-            done = stop + shift
+                bucket = self.open_bucket(dtypes, self.shard_size(dtypes.grad_sync))
+            done = self.attach(slot, done, self._last[dtypes], _round_up(bucket.filled_size, unit))
+            bucket.able_to_fill = _round_up(bucket.filled_size, unit) < bucket.bucket_size
+
+    def attach(self, slot: Slot, done: int, index: int, start: int) -> int:
+        """Put the slot's elements from `done` on at `start` of a bucket. Returns how many have a place now."""
+        bucket = self.buckets[index]
+        stop = min(start + slot.shape.numel() - done, bucket.bucket_size)
+        shift, base = done - start, self.team.rank * bucket.shard_size
+        first, last = max(start, base), min(stop, base + bucket.shard_size)
+        place = (slot.group_id, slot.param_id, index)
+        fragment = ParameterFragment(*place, (done, stop + shift), (start, stop), first < last)
+        if fragment.in_local_shard:
+            fragment.shard_range, fragment.shard_bucket_range = (first - base, last - base), (first, last)
+            fragment.shard_param_range = (first + shift, last + shift)
+            bucket.local_members.append((slot, fragment))
+        slot.fragments.append(fragment)
+        bucket.members.append((slot, fragment))
+        bucket.filled_size = stop
+        return stop + shift

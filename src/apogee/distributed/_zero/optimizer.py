@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import zlib
+import functools
+import itertools
 from typing import Any, Iterable, Iterator, NoReturn, Sequence
 
 import torch
 from torch import Tensor
 
+from apogee._multi_tensor import jobs
 from apogee._multi_tensor.update import Control
+from apogee._runtime import callers
 from apogee._runtime.streams import is_capturing
 from apogee._runtime.tensors import Scalar
 from apogee._runtime.versions import eager_only
-from apogee.distributed._zero import buffers, checkpoint, layout, options, scaler, update
+from apogee.distributed._groups import ranks_agree
+from apogee.distributed._zero import buffers, checkpoint, layout, options, scaler, update, wire
 from apogee.distributed._zero.gradients import Gradients, refuse_first_capture
 from apogee.distributed._zero.layout import Layout, Slot
-from apogee.distributed._zero.norms import Norms
 from apogee.distributed._zero.reduction import Route
 from apogee.distributed._zero.team import Team
 from apogee.optim._groups import Closure, Group, Params, check_hyperparameters, refuse_amsgrad, run_closure
 from apogee.optim._loading import replace_groups, run_hooks
 from apogee.optim._rates import DeviceRates
+from apogee.optim._scaling import LossScaling
 
+_DEEPEST_WRAPPING = 8  # frames
 _SHOWN = (
     "adam_w_mode dtype grad_sync_dtype param_sync_dtype device process_group_size distributed_size redundant_size "
     "average_grad_sync overlap_grad_sync overlap_param_sync bucket_cap_mb pipeline_size contiguous_param_buffer "
@@ -42,7 +47,7 @@ class DistributedFusedAdam(torch.optim.Optimizer):
     """FusedAdam for data parallelism, with the state and the reduced gradients divided among the ranks (ZeRO-2).
 
     It takes the place of DistributedDataParallel, so leave the model unwrapped. The constructor gives every rank the
-    weights of rank 0. Backward moves each gradient out of `.grad`, and gradients add up until `zero_grad`.
+    weights of rank 0. Backward leaves a placeholder in each `.grad`, and gradients add up until they are cleared.
     One step count serves all parameters, and a trainable parameter without a gradient is stepped with zeros.
     docs/distributed_adam.md describes the arguments.
     """
@@ -100,7 +105,7 @@ class DistributedFusedAdam(torch.optim.Optimizer):
         self.dtype, self.grad_sync_dtype, self.param_sync_dtype = dtypes
         self.adam_w_mode, self.amsgrad, self.capturable = adam_w_mode, amsgrad, capturable
         self.average_grad_sync, self.overlap_param_sync, self.nccl_ub = average_grad_sync, overlap_param_sync, nccl_ub
-        self.bucket_cap_mb, self.pipeline_size = bucket_cap_mb, pipeline_size
+        self.bucket_cap_mb = bucket_cap_mb
         self.contiguous_param_buffer, self.contiguous_grad_buffer = contiguous_param_buffer, contiguous_grad_buffer
         self.store_params, self.store_param_remainders, self.with_scaled_states = storage[1:]
 
@@ -112,18 +117,18 @@ class DistributedFusedAdam(torch.optim.Optimizer):
         self._layout = Layout(sharers, storage, bucket_cap_mb)
         self.alignment = layout.alignment(self.grad_sync_dtype)
         self.default_shard_size = self._layout.shard_size(self.grad_sync_dtype)
-        route = Route(self._everyone, replicas, average_grad_sync, pipeline_size)
-        self._gradients = Gradients(self._layout, route, contiguous_grad_buffer, capturable)
+        route = Route(sharers, replicas, average_grad_sync)
+        self._gradients = Gradients(self._layout, route, self.process_group, contiguous_grad_buffer, capturable)
+        self._kept_gradients = self._gradients
         self.overlap_grad_sync = overlap_grad_sync
-        # A graph's replay changes the gradients behind the back of any cache.
-        self._norms = Norms(self._layout, self._gradients, cache=not capturable)
-        self._grad_scale = torch.ones((), dtype=torch.float32, device=self.device)
-        self._found_inf: dict[torch.device, Tensor] | None = None  # what `unscale_grads` last returned
+        self.pipeline_size = self._gradients.in_flight = pipeline_size
+        self.param_groups = scaler.Groups(self.param_groups, self)
         self._rates, self._has_stepped = DeviceRates(), False
         self.state["buckets"] = self._layout.buckets
         self.state["step"] = torch.zeros(1, dtype=torch.int32, device=self.device) if capturable else 0
         self._check_groups(range(len(self.param_groups)))
         self._adopt_groups(range(len(self.param_groups)))
+        self._gradients.expect_quiet()
         self._constructed = True
 
     # Parameters
@@ -145,8 +150,7 @@ class DistributedFusedAdam(torch.optim.Optimizer):
             check_hyperparameters(f"param_groups[{index}]", self.param_groups[index])
             options.check_parameters(index, self.param_groups[index]["params"], self.device)
         forms = [[(tuple(p.shape), p.dtype) for p in self.param_groups[index]["params"]] for index in indices]
-        digest = zlib.crc32(repr((forms, self._layout.storage, self.default_shard_size)).encode())
-        if self._everyone.largest([digest, -digest]) != [digest, -digest]:
+        if not ranks_agree((forms, self._layout.storage, self.default_shard_size), self.device, self.process_group):
             raise RuntimeError("The ranks differ in their parameters' shapes or dtypes, or in the optimizer's options.")
 
     def _adopt_groups(self, indices: Sequence[int]) -> None:
@@ -157,7 +161,7 @@ class DistributedFusedAdam(torch.optim.Optimizer):
                 slot = Slot(param, index, position)
                 self._layout.add(slot)
                 self.state[param]["fragments"] = slot.fragments
-        self._gradients.listen(self._layout.slots)
+        self._gradients.listen()
         for index in indices:
             self._rate(self.param_groups[index])
 
@@ -175,11 +179,11 @@ class DistributedFusedAdam(torch.optim.Optimizer):
             raise TypeError(f"parameter() takes (group_id, param_id) or a ParameterFragment, not {args!r}.")
         return self.param_groups[args[0]]["params"][args[1]]
 
-    def _slots(self, params: Tensor | Iterable[Tensor]) -> list[Slot]:
-        keys = {id(param): param for param in _listed(params)}
-        if not keys.keys() <= self._layout.slots.keys():
+    def _own(self, params: Tensor | Iterable[Tensor]) -> list[Tensor]:
+        params = list(_listed(params))
+        if not all(id(param) in self._layout.slots for param in params):
             raise RuntimeError("A tensor was given that is not a parameter of this optimizer.")
-        return [self._layout.slots[key] for key in keys]
+        return params
 
     def init_params(
         self,
@@ -230,21 +234,27 @@ class DistributedFusedAdam(torch.optim.Optimizer):
     def greedy_grad_copy(self, greedy: bool) -> None:
         self._gradients.greedy = greedy
 
+    @property
+    def _grad_scale(self) -> Tensor:
+        return self._gradients.scale
+
+    @_grad_scale.setter
+    def _grad_scale(self, scale: Tensor) -> None:
+        self._gradients.scale = scale
+
     def grad_buffer_view(self, param: Tensor) -> Tensor:
         """The parameter's place in the gradient buffer. What you add there counts as this rank's gradient."""
         if not self.contiguous_grad_buffer:
             raise AssertionError("grad_buffer_view needs contiguous_grad_buffer=True.")
-        (slot,) = self._slots(param)
+        self._own(param)
         self._gradients.place_rest()
-        return buffers.grad_view(self._layout, slot)
+        return buffers.grad_view(self._layout, self._layout.slots[id(param)])
 
     @eager_only
     def zero_grad(self, set_to_none: bool = False) -> None:
         """Drop all gradients, and undo any clipping and unscaling."""
         with torch.no_grad():
             self._gradients.clear(set_to_none)
-            self._norms.forget()
-            self._grad_scale.fill_(1)
 
     @contextlib.contextmanager
     def no_sync(self, greedy_grad_copy: bool = False) -> Iterator[None]:
@@ -270,11 +280,10 @@ class DistributedFusedAdam(torch.optim.Optimizer):
         """A collective: the 2-norm of the reduced gradients, as unscaled and clipped so far."""
         if norm_type != 2:
             raise AssertionError(f"norm_type is {norm_type}, but DistributedFusedAdam measures only the 2-norm.")
-        slots = None if parameters is None else self._slots(parameters)
-        self.grad_sync()
-        if slots is None:
-            return self._norms.of_all(self._grad_scale, force)
-        return self._norms.of_some(slots, self._grad_scale)
+        if parameters is not None:
+            return self._gradients.norm_of(self._own(parameters), 2)
+        with torch.no_grad():
+            return self._gradients.norm_of_all(force)
 
     def clip_grad_norm(
         self, max_norm: Scalar, parameters: Tensor | Iterable[Tensor] | None = None, norm_type: float = 2.0
@@ -283,7 +292,7 @@ class DistributedFusedAdam(torch.optim.Optimizer):
         if not max_norm > 0:
             raise AssertionError(f"max_norm is {max_norm}; it must be positive.")
         norm = self.grad_norm(parameters=parameters, norm_type=norm_type)
-        self._grad_scale *= self._norms.clipping_factor(norm, max_norm)
+        self._gradients.multiply(jobs.clipping_factor(norm, max_norm))
         return norm
 
     def unscale_grads(
@@ -302,14 +311,15 @@ class DistributedFusedAdam(torch.optim.Optimizer):
             inv_scale = scaler.inverse_scale(grad_scaler)
         if inv_scale is None:
             raise ValueError("unscale_grads needs inv_scale or an enabled grad_scaler.")
-        return self._unscale(inv_scale, record)
-
-    def _unscale(self, inv_scale: Scalar, record: scaler.Record | None) -> dict[torch.device, Tensor]:
-        self._grad_scale *= inv_scale.to(self.device).reshape(()) if isinstance(inv_scale, Tensor) else inv_scale
-        self._found_inf = {self.device: self.grad_norm().isfinite().logical_not().float()}
+        self.grad_sync()
+        self._gradients.multiply(inv_scale)
+        found_inf = {self.device: self._overflow()}
         if record is not None:
-            scaler.report(record, self._found_inf)
-        return self._found_inf
+            scaler.report(record, found_inf)
+        return found_inf
+
+    def _overflow(self) -> Tensor:
+        return self.grad_norm().isfinite().logical_not().float()
 
     # The step
 
@@ -327,20 +337,17 @@ class DistributedFusedAdam(torch.optim.Optimizer):
         with torch.no_grad():
             overflow = self._follow_scaler(grad_scaler)
             self.grad_sync()
-            self._has_stepped = True
+            self._has_stepped = self._gradients.were_used = True
             if not self.capturable:  # the count is on the host, so the host must know
                 if overflow is not None and overflow.item():
                     return
                 overflow = None
+            distribution = wire.Distribution(self._layout, self.pipeline_size)
             self.state["step"] += 1 if overflow is None else overflow.logical_not()
-            update.step(self._layout, self._rules(), Control(self._grad_scale, overflow), self.pipeline_size)
+            fill = functools.partial(update.update_shard, rules=self._rules(overflow), capturable=self.capturable)
+            distribution.run(fill, overflow)
 
     def _check_step(self) -> None:
-        if hasattr(self, "_amp_stash"):
-            raise RuntimeError(
-                "amp unscales and checks .grad, and cannot reach the gradients of DistributedFusedAdam. "
-                "Use torch.autocast, with a GradScaler for float16."
-            )
         self._layout.check_unchanged(self.param_groups)
         for index, group in enumerate(self.param_groups):
             check_hyperparameters(f"param_groups[{index}]", group)
@@ -349,24 +356,33 @@ class DistributedFusedAdam(torch.optim.Optimizer):
         if not self._has_stepped:
             refuse_first_capture(self.device)
 
-    def _rules(self) -> list[update.Rule]:
+    def _rules(self, skip: Tensor | None = None) -> list[update.Rule]:
         shared = dict(step=self.state["step"], decoupled=bool(self.adam_w_mode))
         return [
-            dict(shared, lr=self._rate(group), bias_correction=bool(group["bias_correction"]), **_taken(group))
+            update.Rule(
+                dict(shared, lr=self._rate(group), bias_correction=bool(group["bias_correction"]), **_taken(group)),
+                Control(self._grad_scale, skip, maximize=bool(group.get("maximize"))),
+            )
             for group in self.param_groups
         ]
 
     def _follow_scaler(self, grad_scaler: Any) -> Tensor | None:
         """Unscale, unless that is done. Returns the overflow flag if there is a scaler."""
-        record = scaler.record(grad_scaler, self)
-        if record is None:
+        scaling, record = LossScaling(self, grad_scaler), scaler.record(grad_scaler, self)
+        if scaling.needs_check and record is not None:
+            if record["stage"].name != "UNSCALED":
+                self.unscale_grads(grad_scaler=grad_scaler)
+        elif scaling.found_inf is None:
             return None
-        if record["stage"].name != "UNSCALED":
-            self.unscale_grads(grad_scaler=grad_scaler)
-        elif record["found_inf_per_device"] is not self._found_inf:  # the scaler's own unscale_ missed our buckets
-            scaler.undo_unscale(grad_scaler, record, self.parameters())
-            self._unscale(self._norms.before_clipping(scaler.inverse_scale(grad_scaler).to(self.device)), record)
-        return record["found_inf_per_device"][self.device]
+        elif scaling.scale is not None:
+            self.unscale_grads(inv_scale=1 / scaling.scale)
+        overflow = self._overflow()
+        if scaling.found_inf is not None:
+            told = torch.as_tensor(scaling.found_inf, device=self.device).ne(0).float().reshape(1)
+            told = told if record is not None else self._everyone.gather(told)  # it may be this rank's alone
+            overflow = torch.maximum(overflow, told.max())
+        scaling.report(overflow)
+        return overflow
 
     # Checkpoints
 
@@ -381,7 +397,10 @@ class DistributedFusedAdam(torch.optim.Optimizer):
             hook(self)
         self._layout.check_unchanged(self.param_groups)
         self._gradients.place_rest()
-        return run_hooks(self, "state_dict_post", checkpoint.save(self._layout, self.param_groups, self.state["step"]))
+        saved = checkpoint.save(self._layout, self.param_groups, self.state["step"])
+        if any(map(callers.is_torchs_checkpointing, itertools.islice(callers.frames(), _DEEPEST_WRAPPING))):
+            saved = checkpoint.in_torchs_layout(saved)
+        return run_hooks(self, "state_dict_post", saved)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint from any number of ranks. It leaves the model alone, and a misfit changes nothing."""

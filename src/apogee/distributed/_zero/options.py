@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from apogee._runtime.tensors import FLOATS, HALVES, is_expanded, is_plain
-from apogee.distributed._groups import require_group
+from apogee.distributed._groups import require_group, transport
 from apogee.optim._groups import parameter_name
 
 _STATE_DTYPES = (*HALVES, torch.float32)
@@ -94,7 +94,7 @@ def check_groups(whole: Any, distributed: Any, redundant: Any) -> tuple[Any, Any
 def choose_device(requested: torch.device | str | int | None, params: Sequence[Tensor], group: Any) -> torch.device:
     """Where the state lives. A bare "cuda" follows the parameters, and stays on a CPU if the group can serve one."""
     device = torch.device("cuda" if requested is None else requested)
-    gpu_only = str(dist.get_backend(group)) in ("nccl", "cuda:nccl")
+    gpu_only = transport(group, "cpu") is None
     if device == torch.device("cuda"):
         unplaced = torch.device("cuda", torch.cuda.current_device()) if gpu_only else torch.device("cpu")
         return next((param.device for param in params if param.is_cuda), unplaced)

@@ -1,88 +1,94 @@
-"""One round of gradient reduction.
-
-A round reduces every bucket once, in an order that all ranks share. A rank that lacks some gradients therefore starts
-the same collectives as the others, only later.
-"""
+"""One bucket's gradients on their way from this rank into the shards of all."""
 
 from __future__ import annotations
 
-from collections import deque
-from typing import Callable, NamedTuple, Optional, Sequence
+from typing import NamedTuple, Optional
 
 import torch
 from torch import Tensor
 
-from apogee.distributed._zero.layout import Layout, Slot
+from apogee.distributed._copies import copy_all, zero_all
+from apogee.distributed._schedule import Bucket
+from apogee.distributed._zero.layout import ParameterFragment, Slot, StateBucket, cut
 from apogee.distributed._zero.team import Finish, Team
 
 
 class Route(NamedTuple):
     """How gradients travel."""
 
-    everyone: Team
+    sharers: Team
     replicas: Optional[Team]
     average: bool
-    pipeline_size: int
 
 
-class Round:
-    """`take(index)` gives up a bucket's local gradients. With `accumulate` the results are added to the shards."""
+class ReduceScatter(Bucket):
+    """A gradient is first in `pieces`, then in this rank's whole bucket, and at last in the shards.
 
-    def __init__(
-        self, layout: Layout, route: Route, order: Sequence[int], take: Callable[[int], Tensor], accumulate: bool
-    ) -> None:
-        self._layout, self._route, self._take, self._accumulate = layout, route, take, accumulate
-        self._unsent = deque(order)
-        self._scattering: deque[tuple[int, Tensor, Finish]] = deque()
-        self._replicating: list[tuple[int, Tensor, Finish]] = []
-        self.awaited = {slot for slot in layout.slots.values() if slot.param.requires_grad}
-        self._missing = [sum(slot in self.awaited for slot, _ in bucket.members) for bucket in layout.buckets]
-        # For each bucket: how many gradients had arrived when it was complete. More than all, if it never was.
-        self.ready_after = [len(layout.slots) + 1 if missing else 0 for missing in self._missing]
-        self._arrivals = 0
+    Each stage lets go of it only once the next has it, so running out of memory loses nothing.
+    """
 
-    def arrived(self, slot: Slot) -> None:
-        """Note an awaited gradient, and send the buckets that are complete and next in turn."""
-        self.awaited.remove(slot)
-        self._arrivals += 1
-        for fragment in slot.fragments:
-            self._missing[fragment.bucket_id] -= 1
-            if not self._missing[fragment.bucket_id]:
-                self.ready_after[fragment.bucket_id] = self._arrivals
-        while self._unsent and not self._missing[self._unsent[0]]:
-            self._send_next()
+    def __init__(self, state: StateBucket, route: Route) -> None:
+        self.state, self._route = state, route
+        self.params = []
+        self.pieces: dict[int, Tensor] = {}  # by where they start in the bucket
+        self.filled: set[Slot] = set()  # with a gradient in the whole bucket
+        self.counted: set[Slot] = set()  # with one in the shard. What else is there is stale
+        self._unsent: Tensor | None = None
+        self._part: Tensor | None = None
+        self._scattering: Finish | None = None
+        self._replicating: Finish | None = None
 
-    def finish(self) -> None:
-        while self._unsent:
-            self._send_next()
-        while self._scattering:
-            self._receive_next()
-        for index, part, wait in self._replicating:
-            wait()
-            self._keep(index, part)
+    @property
+    def whole(self) -> Tensor | None:
+        return self._unsent if self.state.grad_buffer is None else self.state.grad_buffer
 
-    def abandon(self) -> None:
-        """Wait for what is under way, and start nothing more."""
-        for _, _, wait in (*self._scattering, *self._replicating):
-            wait()
+    def clear(self) -> None:
+        self.pieces, self.filled, self.counted, self._unsent = {}, set(), set(), None
 
-    def _send_next(self) -> None:
-        if len(self._scattering) == self._route.pipeline_size:
-            self._receive_next()
-        index = self._unsent.popleft()
-        shard = self._layout.buckets[index].grads_shard
-        part = torch.empty_like(shard) if self._accumulate else shard
-        wait = self._layout.team.start_reduce_scatter(self._take(index), part, self._route.average)
-        self._scattering.append((index, part, wait))
+    def drop(self, slot: Slot, fragment: ParameterFragment) -> None:
+        self.pieces.pop(fragment.bucket_range[0], None)
+        self.counted.discard(slot)
+        if slot in self.filled and self.whole is not None:
+            cut(self.whole, fragment.bucket_range).zero_()
+        self.filled.discard(slot)
 
-    def _receive_next(self) -> None:
-        index, part, wait = self._scattering.popleft()
-        wait()
-        if self._route.replicas is None:
-            self._keep(index, part)
-        else:
-            self._replicating.append((index, part, self._route.replicas.start_reduce(part, self._route.average)))
+    def flush(self) -> Tensor:
+        """The whole bucket, with the pieces added to it."""
+        whole, pieces = self.whole, self.pieces
+        if whole is None:
+            whole = self.state.grads_shard.new_empty(self.state.bucket_size)
+            views = self.state.split(whole)
+            zero_all([view for start, view in views.items() if start not in pieces])
+            copy_all([views[start] for start in pieces], list(pieces.values()))
+            self._unsent, self.pieces = whole, {}
+        for start, piece in list(self.pieces.items()):
+            whole[start : start + len(piece)].add_(piece)
+            del self.pieces[start]
+        return whole
 
-    def _keep(self, index: int, part: Tensor) -> None:
-        if self._accumulate:
-            self._layout.buckets[index].grads_shard.add_(part)
+    def send(self) -> None:
+        whole, shard = self.flush(), self.state.grads_shard
+        if self.counted:
+            stale = (fragment for slot, fragment in self.state.local_members if slot not in self.counted)
+            zero_all([cut(shard, fragment.shard_range) for fragment in stale])
+        part = torch.empty_like(shard) if self.counted else shard
+        self._scattering = self._route.sharers.start_reduce_scatter(whole, part, self._route.average)
+        self._part, self._unsent, self.filled = part, None, set()
+
+    def advance(self) -> None:
+        if self._scattering is not None and self._part is not None:
+            self._scattering()
+            if self._route.replicas is not None:
+                self._replicating = self._route.replicas.start_reduce(self._part, self._route.average)
+            self._scattering = None
+            if self._replicating is None:
+                self.receive()
+
+    def receive(self) -> None:
+        if self._replicating is not None:
+            self._replicating()
+        part, self._part, self._replicating = self._part, None, None
+        if part is not None and part is not self.state.grads_shard:
+            self.state.grads_shard.add_(part)
+        if part is not None and self.state.grad_buffer is not None:
+            self.state.grad_buffer.zero_()

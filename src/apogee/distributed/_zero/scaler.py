@@ -1,11 +1,15 @@
-"""What torch's GradScaler records about an optimizer. It has no public way to read or write that."""
+"""What torch's GradScaler records about an optimizer, and how it finds the gradients. Neither is public."""
 
 from __future__ import annotations
 
-from typing import Any, Dict, Iterable
+import sys
+import weakref
+from typing import Any, Dict, Iterable, Iterator, List
 
 import torch
 from torch import Tensor
+
+from apogee.optim._groups import Group
 
 Record = Dict[str, Any]
 
@@ -32,15 +36,26 @@ def report(record: Record, found_inf: dict[torch.device, Tensor]) -> None:
     record["found_inf_per_device"], record["stage"] = found_inf, type(record["stage"]).UNSCALED
 
 
-def undo_unscale(scaler: Any, record: Record, params: Iterable[Tensor]) -> None:
-    """Scale the gradients that `scaler.unscale_` found in `.grad` again, so that they match those in the buckets."""
-    if not record["found_inf_per_device"]:
-        return
-    grads = [param.grad for param in params if param.grad is not None]
-    if not grads:
-        raise RuntimeError(
-            "scaler.unscale_(optimizer) reached only the gradients in .grad, and these have since been added to scaled "
-            "ones. Call optimizer.unscale_grads(grad_scaler=scaler) in its place."
-        )
-    for grad in grads:
-        grad.mul_(scaler._scale.to(grad.device).reshape(()))
+class Groups(List[Group]):
+    """`param_groups`, which is all that `scaler.unscale_` asks of an optimizer, even on a rank without gradients.
+
+    When it does, we unscale, and show it one gradient in place of ours: their norm, which tells of an overflow.
+    """
+
+    def __init__(self, groups: Iterable[Group], optimizer: Any) -> None:
+        super().__init__(groups)
+        self._optimizer = weakref.ref(optimizer)
+
+    def __iter__(self) -> Iterator[Group]:
+        caller = sys._getframe(1)
+        optimizer = self._optimizer() if caller.f_code.co_name == "_unscale_grads_" else None
+        if optimizer is None or "inv_scale" not in caller.f_locals:
+            return super().__iter__()
+        optimizer.unscale_grads(inv_scale=caller.f_locals["inv_scale"])
+        norm = optimizer.grad_norm()
+        probe = torch.zeros_like(norm)
+        probe.grad = norm
+        return iter([{"params": [probe]}])
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return list, (self[:],)

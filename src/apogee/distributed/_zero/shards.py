@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Callable, Iterator, Sequence
+from typing import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -19,7 +19,8 @@ KEYS = ("param", "exp_avg", "exp_avg_sq")
 
 def local_part(slot: Slot, fragment: ParameterFragment, tensor: Tensor, device: torch.device) -> Tensor:
     """This rank's part of a fragment, from a tensor of the parameter's shape. Only that part goes to `device`."""
-    return cut(slot.flat(tensor, tensor.device), fragment.shard_param_range).to(device)
+    part = cut(slot.flat(tensor, tensor.device), fragment.shard_param_range)
+    return part if part.device == device else part.to(device)
 
 
 def _pieces(bucket: StateBucket, shard: Tensor, count: int | None = None) -> list[Tensor]:
@@ -66,7 +67,7 @@ def weight_pieces(members: Sequence[tuple[Slot, ParameterFragment]], device: tor
     return [local_part(slot, fragment, slot.param, device) for slot, fragment in members]
 
 
-def _watch_weights(bucket: StateBucket, first: int) -> None:
+def watch_weights(bucket: StateBucket, first: int) -> None:
     """From the local member `first` on, the masters count until the model is written."""
     assert bucket.params_shard is not None
     weights = weight_pieces(bucket.local_members[first:], bucket.params_shard.device)
@@ -76,7 +77,7 @@ def _watch_weights(bucket: StateBucket, first: int) -> None:
     )
 
 
-def _absorb_weights(bucket: StateBucket, master: Tensor) -> None:
+def absorb_weights(bucket: StateBucket, master: Tensor) -> None:
     """Let `master` have what was written to the model."""
     prints = [each if master is bucket.params_shard else each.clone() for each in bucket.fingerprints]
     rows = list(zip(_pieces(bucket, master), weight_pieces(bucket.local_members, master.device), prints))
@@ -96,14 +97,14 @@ def take_masters(layout: Layout, slots: Sequence[Slot]) -> None:
         with editing(layout.buckets[index]) as (master, _, _):
             for slot, fragment in members:
                 cut(master, fragment.shard_range).copy_(local_part(slot, fragment, slot.param, master.device))
-        _watch_weights(layout.buckets[index], len(layout.buckets[index].fingerprints))
+        watch_weights(layout.buckets[index], len(layout.buckets[index].fingerprints))
 
 
 def read(bucket: StateBucket) -> list[Tensor]:
     """A shard for each of KEYS. Leave them unchanged."""
     if bucket.params_shard is not None:
         shards = _unscaled(bucket)
-        _absorb_weights(bucket, shards[0])
+        absorb_weights(bucket, shards[0])
         return shards
     remainders = bucket.param_remainders_shard
     weights = torch.zeros_like(bucket.exp_avg_shard, dtype=bucket.dtype if remainders is None else torch.bfloat16)
@@ -112,14 +113,18 @@ def read(bucket: StateBucket) -> list[Tensor]:
     return [weights if remainders is None else bits.join_master(weights, remainders), *_stored(bucket)]
 
 
-def write(bucket: StateBucket, whole: Callable[[Slot, str], Tensor]) -> None:
-    """Take this rank's part of `whole(slot, key)` for each of KEYS."""
+def write(bucket: StateBucket, states: Mapping[Slot, Mapping[str, Tensor]]) -> None:
+    """Take this rank's part of each of KEYS, for the members that `states` has."""
+    if bucket.params_shard is not None and not all(slot in states for slot, _ in bucket.local_members):
+        with editing(bucket) as shards:
+            absorb_weights(bucket, shards[0])
     with editing(bucket) as shards:
-        for slot, fragment in bucket.local_members:
+        for slot, fragment in (member for member in bucket.local_members if member[0] in states):
             for key, shard in zip(KEYS[-len(shards) :], shards):
-                cut(shard, fragment.shard_range).copy_(local_part(slot, fragment, whole(slot, key), shard.device))
+                cut(shard, fragment.shard_range).copy_(local_part(slot, fragment, states[slot][key], shard.device))
             if bucket.param_remainders_shard is not None:
-                master = local_part(slot, fragment, whole(slot, "param"), shards[0].device).float()
+                master = local_part(slot, fragment, states[slot]["param"], shards[0].device).float()
                 cut(bucket.param_remainders_shard, fragment.shard_range).copy_(bits.low_half(master))
     if bucket.params_shard is not None:
-        _watch_weights(bucket, 0)
+        watch_weights(bucket, 0)
+        bucket.loaded_rows = set(range(len(bucket.local_members)))

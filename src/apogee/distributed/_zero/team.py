@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from apogee._runtime.versions import TORCH
+from apogee.distributed._groups import movable, transport
 
 Finish = Callable[[], Any]  # waits for a collective. Until then it keeps the buffers alive.
 
@@ -17,19 +18,13 @@ def _newest(*names: str) -> Callable[..., Any]:
     return next(getattr(dist, name) for name in names if hasattr(dist, name))
 
 
-def _movable(tensor: Tensor) -> Tensor:
-    """The same bits in a dtype that every transport can copy."""
-    return tensor.view(torch.float16) if tensor.dtype in (torch.int16, torch.bfloat16) else tensor
-
-
 class Team:
     """A process group, and the device whose tensors it carries."""
 
     def __init__(self, group: Any, device: torch.device) -> None:
         self.group, self.device = group, device
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-        backend = str(dist.get_backend(group))
-        self.on_gloo = device.type == "cpu" or backend == "gloo" or "cuda:gloo" in backend
+        self.on_gloo = device.type == "cpu" or transport(group, device.type) == "gloo"
 
     @property
     def root(self) -> int:
@@ -41,15 +36,9 @@ class Team:
 
     def broadcast(self, tensor: Tensor) -> None:
         staged = tensor.to(self.device).contiguous()
-        dist.broadcast(_movable(staged), self.root, self.group)
+        dist.broadcast(movable(staged), self.root, self.group)
         if staged is not tensor:
             tensor.copy_(staged)
-
-    def largest(self, numbers: list[int]) -> list[int]:
-        """Each number's maximum over the ranks. The host waits for it."""
-        values = torch.tensor(numbers, dtype=torch.int64, device=self.device)
-        dist.all_reduce(values, dist.ReduceOp.MAX, self.group)
-        return values.tolist()
 
     def own_part(self, whole: Tensor) -> Tensor:
         length = whole.numel() // self.size
@@ -57,7 +46,7 @@ class Team:
 
     def start_gather(self, whole: Tensor) -> Finish:
         """Fill `whole` with every rank's own part of it."""
-        whole = _movable(whole)
+        whole = movable(whole)
         if self.on_gloo:
             work = dist.all_gather(list(whole.chunk(self.size)), self.own_part(whole), self.group, async_op=True)
         else:
@@ -79,7 +68,7 @@ class Team:
             return lambda: (work.wait(), whole)
         # Gloo's own reduce-scatter, where it has one, is an all-reduce and sends twice as much.
         received = torch.empty_like(whole)
-        exchange = dist.all_to_all_single(_movable(received), _movable(whole), group=self.group, async_op=True)
+        exchange = dist.all_to_all_single(movable(received), movable(whole), group=self.group, async_op=True)
 
         def finish() -> None:
             exchange.wait()

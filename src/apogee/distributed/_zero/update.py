@@ -1,9 +1,8 @@
-"""The step: update each bucket's shard, and gather the new weights while the next bucket is updated."""
+"""Adam's update of one bucket's shard."""
 
 from __future__ import annotations
 
-from collections import deque
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -11,87 +10,93 @@ from torch import Tensor
 from apogee._multi_tensor import formulas
 from apogee._multi_tensor.plan import Plan
 from apogee._multi_tensor.update import COPY, FINGERPRINTS, REMAINDER, WATCHED, Control, Counting, Update
-from apogee._runtime.versions import mark_written
 from apogee.distributed._zero import shards, wire
-from apogee.distributed._zero.layout import Layout, StateBucket
-from apogee.distributed._zero.team import Finish
-
-Rule = Mapping[str, Any]  # Adam's hyperparameters
+from apogee.distributed._zero.layout import StateBucket
 
 
-def update_shard(bucket: StateBucket, outgoing: Tensor, rules: Sequence[Rule], control: Control) -> None:
+class Rule(NamedTuple):
+    """How a group is updated."""
+
+    hyperparameters: Mapping[str, Any]
+    control: Control
+
+
+class _Cohort:
+    """The local members of a bucket that one job updates, with the views of their state."""
+
+    def __init__(self, bucket: StateBucket, rows: list[int]) -> None:
+        self.rows, self.members = rows, [bucket.local_members[row] for row in rows]
+        self.group_id, dtype = self.members[0][0].group_id, self.members[0][0].param.dtype
+        self.route = wire.route(bucket, dtype)
+        # A weight that can hold its master's every bit need not be compared with it, and is updated in its place.
+        self.is_own_master = bucket.scales is None and dtype is bucket.dtype is bucket.param_sync_dtype
+        self._sizes: list[int] = []
+        self._picks: list[int] = []
+        edge = 0
+        for _, fragment in self.members:
+            start, stop = fragment.shard_range or (edge, edge)
+            self._sizes += [start - edge, stop - start] if start > edge else [stop - start]
+            self._picks.append(len(self._sizes) - 1)
+            edge = stop
+        self._sizes.append(bucket.shard_size - edge)
+        self.covered = sum(map(self._sizes.__getitem__, self._picks))
+        self._kept: dict[str, tuple[int, Sequence[Tensor]]] | None = {} if bucket.scales is None else None
+
+    def column(self, shard: Tensor) -> Sequence[Tensor]:
+        return list(map(shard.split_with_sizes(self._sizes).__getitem__, self._picks))
+
+    def kept(self, role: str, shard: Tensor) -> Sequence[Tensor]:
+        if self._kept is None:  # scaled state is updated in a passing copy
+            return self.column(shard)
+        known = self._kept.get(role)
+        if known is None or known[0] != shard.data_ptr():
+            known = self._kept[role] = (shard.data_ptr(), self.column(shard))
+        return known[1]
+
+
+def _cohorts(bucket: StateBucket) -> list[_Cohort]:
+    forms = [slot.active and slot.param.dtype for slot, _ in bucket.local_members]
+    if bucket.kept_step is None or bucket.kept_step[0] != forms:
+        alike: dict[Any, list[int]] = {}
+        for row, ((slot, _), form) in enumerate(zip(bucket.local_members, forms)):
+            if form:
+                alike.setdefault((slot.group_id, form), []).append(row)
+        bucket.kept_step = (forms, [_Cohort(bucket, rows) for rows in alike.values()])
+    return bucket.kept_step[1]
+
+
+def update_shard(bucket: StateBucket, outgoing: Tensor, rules: Sequence[Rule], capturable: bool = False) -> None:
     """Advance this rank's state of `bucket` by each group's rule, and put the new weights into `outgoing`."""
-    alike: dict[tuple[int, torch.dtype], list[int]] = {}
-    for row, (slot, _) in enumerate(bucket.local_members):
-        if slot.active:
-            alike.setdefault((slot.group_id, slot.param.dtype), []).append(row)
-    if alike:
+    cohorts = _cohorts(bucket)
+    has_holes = sum(cohort.covered for cohort in cohorts) < bucket.shard_size
+    if bucket.param_buffer is None and (has_holes or any(rule.control.skip is not None for rule in rules)):
+        outgoing.zero_()  # nobody reads the rest, but NCCL's check for NaN would
+    if cohorts:
         with shards.editing(bucket) as state:
-            for (group_id, _), rows in alike.items():
-                _update_rows(bucket, rows, state, outgoing, rules[group_id], control)
+            for cohort in cohorts:
+                # A loaded master counts for one step, and a graph cannot know whether one will be loaded.
+                watches = capturable or not (cohort.is_own_master and bucket.loaded_rows.isdisjoint(cohort.rows))
+                _update(bucket, cohort, state, outgoing, rules[cohort.group_id], watches)
+                bucket.loaded_rows.difference_update(cohort.rows)
 
 
-def _update_rows(
-    bucket: StateBucket, rows: list[int], state: list[Tensor], outgoing: Tensor, rule: Rule, control: Control
+def _update(
+    bucket: StateBucket, cohort: _Cohort, state: list[Tensor], outgoing: Tensor, rule: Rule, watches: bool
 ) -> None:
-    members = [bucket.local_members[row] for row in rows]
-    edges = [0, *(edge for _, fragment in members for edge in fragment.shard_range or ()), bucket.shard_size]
-    sizes = [stop - start for start, stop in zip(edges, edges[1:])]  # of the gaps and the members, in turn
-
-    def column(shard: Tensor) -> Sequence[Tensor]:
-        return shard.split_with_sizes(sizes)[1::2]
-
-    def kept(role: str, shard: Tensor) -> Sequence[Tensor]:
-        known = bucket.views.get((role, rows[0]))
-        if known is None or known[:2] != (shard.data_ptr(), sizes):
-            known = (shard.data_ptr(), sizes, column(shard))
-            if bucket.scales is None:  # else the state is a passing copy
-                bucket.views[role, rows[0]] = known
-        return known[2]
-
-    weights, remainders = shards.weight_pieces(members, outgoing.device), bucket.param_remainders_shard
-    extras = {COPY: column(outgoing)} if outgoing.is_floating_point() else {}
-    update, prints = Update(formulas.adam, takes_context=True), []
-    if bucket.params_shard is not None:
-        extras[WATCHED], prints = weights, [bucket.fingerprints[row] for row in rows]
-        update = update._replace(route=wire.route(bucket, weights[0].dtype))
-        updated = kept("master", state[0])
+    weights, remainders = shards.weight_pieces(cohort.members, outgoing.device), bucket.param_remainders_shard
+    extras = {COPY: cohort.column(outgoing)} if outgoing.is_floating_point() else {}
+    updated: Sequence[Tensor] = weights
+    prints = []
+    if bucket.params_shard is not None and watches:
+        extras[WATCHED], prints = weights, [bucket.fingerprints[row] for row in cohort.rows]
+        updated = cohort.kept("master", state[0])
     elif remainders is not None:
-        extras[REMAINDER], updated = kept("remainder", remainders), [weight.bfloat16() for weight in weights]
-    else:
-        updated = weights
-    moments = [kept("exp_avg", state[-2]), kept("exp_avg_sq", state[-1])]
-    plan = Plan(
-        [kept("grad", bucket.grads_shard), updated, *moments, *extras.values()], integers=True, fingerprints=prints
-    )
-    update._replace(extras=(*extras, *[FINGERPRINTS] * bool(prints))).prepare(plan, rule, control, Counting())()
-    for (slot, _), weight, target in () if COPY in extras else zip(members, updated, column(outgoing)):
-        wire.encode(bucket, slot, weight, target, control.skip)
-
-
-def _covered(bucket: StateBucket) -> int:
-    spans = [fragment.shard_range or (0, 0) for slot, fragment in bucket.local_members if slot.active]
-    return sum(stop - start for start, stop in spans)
-
-
-def step(layout: Layout, rules: Sequence[Rule], control: Control, pipeline_size: int) -> None:
-    gathering: deque[tuple[StateBucket, Tensor, Finish]] = deque()
-
-    def deliver_next() -> None:
-        bucket, whole, wait = gathering.popleft()
-        wait()
-        wire.deliver(bucket, whole, control.skip)
-
-    for bucket in layout.buckets:
-        if len(gathering) == pipeline_size:
-            deliver_next()
-        whole = bucket.param_buffer
-        if whole is None:
-            whole = torch.empty(bucket.bucket_size, dtype=bucket.param_sync_dtype, device=layout.device)
-            if control.skip is not None or _covered(bucket) < bucket.shard_size:
-                layout.team.own_part(whole).zero_()  # nobody reads the rest, but NCCL's check for NaN would
-        update_shard(bucket, layout.team.own_part(whole), rules, control)
-        gathering.append((bucket, whole, layout.team.start_gather(whole)))
-    while gathering:
-        deliver_next()
-    mark_written([slot.param for slot in layout.slots.values() if slot.active])
+        extras[REMAINDER] = cohort.kept("remainder", remainders)
+        updated = [weight if weight.dtype is torch.bfloat16 else weight.bfloat16() for weight in weights]
+    moments = [cohort.kept("exp_avg", state[-2]), cohort.kept("exp_avg_sq", state[-1])]
+    lists = [cohort.kept("grad", bucket.grads_shard), updated, *moments, *extras.values()]
+    roles, route = ((*extras, FINGERPRINTS), cohort.route) if prints else (tuple(extras), ())
+    update = Update(formulas.adam, takes_context=True, extras=roles, route=route)
+    update.prepare(Plan(lists, integers=True, fingerprints=prints), *rule, Counting())()
+    for (slot, _), weight, target in () if COPY in extras else zip(cohort.members, updated, cohort.column(outgoing)):
+        wire.encode(bucket, slot, weight, target, rule.control.skip)

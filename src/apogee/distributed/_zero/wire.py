@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import deque
+from typing import Callable
+
 import torch
 from torch import Tensor
 
@@ -10,7 +14,9 @@ from apogee._multi_tensor.masters import Route
 from apogee._multi_tensor.operations import ROUNDED
 from apogee._multi_tensor.plan import Plan
 from apogee._runtime.tensors import width_of
-from apogee.distributed._zero.layout import Slot, StateBucket, cut
+from apogee._runtime.versions import mark_written
+from apogee.distributed._zero.layout import Layout, Slot, StateBucket, cut
+from apogee.distributed._zero.team import Finish
 
 
 def _kept_bytes(bucket: StateBucket, dtype: torch.dtype) -> int:
@@ -41,16 +47,62 @@ def _decode(leading: Tensor, dtype: torch.dtype) -> Tensor:
 def deliver(bucket: StateBucket, whole: Tensor, skip: Tensor | None) -> None:
     """Copy a gathered bucket into the model."""
     sources, targets, staged = [], [], []
+    views, device, is_float = bucket.split(whole), whole.device, whole.is_floating_point()
     for slot, fragment in bucket.members:
-        param = slot.param
-        offset = (fragment.bucket_range[0] - fragment.param_range[0]) * whole.element_size()
-        if not slot.active or (whole is bucket.param_buffer and param.data_ptr() == whole.data_ptr() + offset):
+        param, start = slot.param, fragment.bucket_range[0]
+        if not slot.active:
             continue
-        source, flat = cut(whole, fragment.bucket_range), slot.flat(param, whole.device)
-        sources.append(source if whole.is_floating_point() else _decode(source, param.dtype))
+        if whole is bucket.param_buffer:
+            offset = (start - fragment.param_range[0]) * whole.element_size()
+            if param.data_ptr() == whole.data_ptr() + offset:
+                continue
+        flat = slot.flat(param, device)
+        sources.append(views[start] if is_float else _decode(views[start], param.dtype))
         targets.append(cut(flat, fragment.param_range))
-        if flat.data_ptr() != param.data_ptr():  # it has gaps, or is on the CPU
+        if flat is not param and flat.data_ptr() != param.data_ptr():  # it has gaps, or is on the CPU
             staged.append((slot.ordered(param.detach()), flat))
     Plan([sources, targets], written=[1]).run(jobs.scale, 1.0, None, jobs.cell(skip))
     for ordered, flat in staged:
         ordered.copy_(flat.view(ordered.shape))
+
+
+class Distribution:
+    """Gathers new weights bucket by bucket, while the next are computed. It allocates before anything is written."""
+
+    def __init__(self, layout: Layout, pipeline_size: int) -> None:
+        self._layout, self._pipeline_size = layout, pipeline_size
+        sizes: dict[torch.dtype, list[int]] = {}
+        for bucket in layout.buckets:
+            if bucket.param_buffer is None:
+                sizes.setdefault(bucket.param_sync_dtype, []).append(bucket.bucket_size)
+        self._buffers = {
+            dtype: itertools.cycle(
+                [
+                    torch.empty(max(alike[turn::pipeline_size]), dtype=dtype, device=layout.device)
+                    for turn in range(min(pipeline_size, len(alike)))
+                ]
+            )
+            for dtype, alike in sizes.items()
+        }
+
+    def run(self, fill: Callable[[StateBucket, Tensor], None], skip: Tensor | None = None) -> None:
+        """`fill` writes this rank's part of a bucket."""
+        team = self._layout.team
+        gathering: deque[tuple[StateBucket, Tensor, Finish]] = deque()
+
+        def deliver_next() -> None:
+            bucket, whole, wait = gathering.popleft()
+            wait()
+            deliver(bucket, whole, skip)
+
+        for bucket in self._layout.buckets:
+            if len(gathering) == self._pipeline_size:
+                deliver_next()
+            whole = bucket.param_buffer
+            if whole is None:
+                whole = cut(next(self._buffers[bucket.param_sync_dtype]), (0, bucket.bucket_size))
+            fill(bucket, team.own_part(whole))
+            gathering.append((bucket, whole, team.start_gather(whole)))
+        while gathering:
+            deliver_next()
+        mark_written([slot.param for slot in self._layout.slots.values() if slot.active])

@@ -1,12 +1,12 @@
-"""The steps of batch norm on one rank: ATen's kernels on a GPU, and the portable formulas elsewhere."""
+"""The steps of batch norm on one rank: ATen's kernels on a GPU, and the formulas elsewhere."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
+from apogee._ops.batch_norm import reference
 from apogee._runtime.tensors import FLOATS, compute_dtype
-from apogee.portable import batch_norm as portable
 
 
 def check(x: Tensor, channel_last: bool, z: Tensor | None = None, **vectors: Tensor | None) -> None:
@@ -42,26 +42,26 @@ def add_and_rectify(y: Tensor, z: Tensor | None, relu: bool) -> Tensor:
 def statistics(x: Tensor) -> tuple[Tensor, Tensor]:
     if _aten_serves(x):
         return torch.batch_norm_update_stats(_packed(x, x), None, None, 0.0)
-    return portable.statistics(x)
+    return reference.statistics(x)
 
 
 def normalize(x: Tensor, mean: Tensor, inv_std: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     if _aten_serves(x):
         return torch.batch_norm_elemt(_packed(x, x), weight, bias, mean, inv_std, 0.0)
-    return portable.normalize(x, mean, inv_std, weight, bias)
+    return reference.normalize(x, mean, inv_std, weight, bias)
 
 
 def gradient_sums(grad: Tensor, x: Tensor, mean: Tensor, inv_std: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
     if _aten_serves(x):
         return torch.batch_norm_backward_reduce(_packed(grad, x), _packed(x, x), mean, inv_std, weight, *[True] * 3)
-    return portable.gradient_sums(grad, x, mean, inv_std, weight)
+    return reference.gradient_sums(grad, x, mean, inv_std, weight)
 
 
 def input_gradient(grad: Tensor, x: Tensor, *vectors_and_counts: Tensor) -> Tensor:
-    """Takes the arguments of its portable twin. The counts are int32."""
+    """Takes the arguments of its twin in `reference`. The counts are int32."""
     if _aten_serves(x):
         return torch.batch_norm_backward_elemt(_packed(grad, x), _packed(x, x), *vectors_and_counts)
-    return portable.input_gradient(grad, x, *vectors_and_counts)
+    return reference.input_gradient(grad, x, *vectors_and_counts)
 
 
 def _aten_serves(x: Tensor) -> bool:
