@@ -9,11 +9,26 @@ import types
 from typing import Any
 
 _RECORD = "types:SimpleNamespace"  # for an object of which a migration only reads the attributes
+_IDLE = f"{__name__}:idle"  # for a hook that has no job any more
 
 # old module: {old name: "module:name"}
 MOVED: dict[str, dict[str, str]] = {
     "apogee.optim._masters": {"MasterWeights": _RECORD, "WriteWatch": _RECORD},
+    "apogee.amp._model": {
+        "_forward": "apogee.amp._models:_forward",
+        "_replicate": "apogee.amp._models:_replicate",
+        "O2StateDictHook": "apogee.amp._models:SaveMasters",
+        **dict.fromkeys(["_to_float32", "_share_tied_weights", "_after_load"], _IDLE),
+    },
+    "apogee.amp._handle": {name: f"apex.amp.handle:{name}" for name in ("AmpHandle", "NoOpHandle")},
+    "apogee.amp._fp16": {},
+    "apogee.amp._fp16.models": {name: f"apex.fp16_utils:{name}" for name in ("tofp16", "FP16Model")},
+    "apogee.amp._fp16.scalers": {name: f"apex.fp16_utils:{name}" for name in ("LossScaler", "DynamicLossScaler")},
 }
+
+
+def idle(*_: Any) -> None:
+    return None
 
 
 def _resolve(module: str, name: str) -> Any:

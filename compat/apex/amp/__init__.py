@@ -3,12 +3,12 @@ from apex.amp.__version__ import VERSION, __version__
 
 # As in Apex, the state object hides the module of the same name.
 from apex.amp._amp_state import _amp_state
+from apex.amp.handle import init
 from apogee.amp import (
     deinitialize,
     disable_casts,
     float_function,
     half_function,
-    init,
     initialize,
     load_state_dict,
     master_params,

@@ -1,7 +1,7 @@
+from apex.amp.handle import init
 from apogee.amp import (
     float_function,
     half_function,
-    init,
     promote_function,
     register_float_function,
     register_half_function,

@@ -1,6 +1,5 @@
 """Automatic mixed precision with Apex's interface. `docs/amp.md` describes it."""
 
-from apogee.amp._backward import scale_loss
 from apogee.amp._casts import (
     disable_casts,
     float_function,
@@ -11,16 +10,15 @@ from apogee.amp._casts import (
     register_promote_function,
 )
 from apogee.amp._checkpoint import load_state_dict, state_dict
-from apogee.amp._handle import init
 from apogee.amp._initialize import deinitialize, initialize
 from apogee.amp._optimizer import master_params
+from apogee.amp._scale_loss import scale_loss
 
 __all__ = [
     "deinitialize",
     "disable_casts",
     "float_function",
     "half_function",
-    "init",
     "initialize",
     "load_state_dict",
     "master_params",

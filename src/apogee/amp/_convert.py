@@ -1,37 +1,42 @@
-"""Change a model's floating dtype in place, keeping each Parameter's identity."""
+"""Change a model's floating dtype in place, keeping each Parameter's identity. Complex tensors stay as they are."""
 
 from __future__ import annotations
 
-from typing import Iterable
+from typing import Callable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 
-def is_affine_batch_norm(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.batchnorm._BatchNorm) and bool(module.affine)
+def is_batch_norm(module: nn.Module) -> bool:
+    """Or an instance norm with running statistics, which would overflow float16 as well."""
+    tracks = isinstance(module, nn.modules.batchnorm._NormBase) and module.track_running_stats
+    return tracks or isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+def convert_tensor(tensor: Tensor, dtype: torch.dtype, values: Tensor | None = None) -> None:
+    if not tensor.is_floating_point() or tensor.dtype == dtype:
+        return
+    grad = tensor.grad if tensor.is_leaf else None
+    if grad is not None:
+        tensor.grad = None
+    tensor.data = (tensor if values is None else values).data.to(dtype)
+    if tensor.is_leaf and getattr(tensor, "grad_dtype", dtype) is not dtype:
+        # Once set, it no longer follows the tensor. None lets the program convert a float32 model further.
+        tensor.grad_dtype = None if dtype is torch.float32 else dtype  # type: ignore[attr-defined]
+    if grad is not None:
+        tensor.grad = grad.detach().to(dtype)
 
 
 def convert_module(module: nn.Module, dtype: torch.dtype) -> None:
     """Convert the module's own floating parameters, their gradients and its buffers, but not its children's."""
-    _convert_tensors([*module.parameters(recurse=False), *module.buffers(recurse=False)], dtype)
+    for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+        convert_tensor(tensor, dtype)
+    if isinstance(module, nn.RNNBase):
+        module.flatten_parameters()
 
 
-def convert_network(network: nn.Module, dtype: torch.dtype) -> nn.Module:
-    """Convert every submodule except affine batch norms, and return `network`."""
+def convert_modules(network: nn.Module, dtype: torch.dtype, spared: Callable[[nn.Module], bool]) -> None:
     for module in network.modules():
-        if not is_affine_batch_norm(module):
+        if not spared(module):
             convert_module(module, dtype)
-            if isinstance(module, nn.RNNBase):
-                module.flatten_parameters()
-    return network
-
-
-def _convert_tensors(tensors: Iterable[torch.Tensor], dtype: torch.dtype) -> None:
-    for tensor in tensors:
-        if not tensor.is_floating_point() or tensor.dtype == dtype:
-            continue
-        grad = tensor.grad if tensor.is_leaf else None
-        tensor.data = tensor.data.to(dtype)
-        if grad is not None:
-            tensor.grad = grad.detach().to(dtype)

@@ -1,51 +1,24 @@
-"""Moving one optimizer's gradients through a backward: earlier ones aside, then new ones unscaled and added."""
+"""One optimizer's gradients on their way through a backward: earlier ones aside, then new ones unscaled and added."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any, Iterable, Sequence
+from typing import Container, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from apogee._multi_tensor import jobs
 from apogee._multi_tensor.plan import Plan
+from apogee._multi_tensor.tracing import Input, Rows
+from apogee._multi_tensor.values import Value, where
+from apogee._runtime.tensors import HALVES, is_expanded
+from apogee._runtime.unreduced import KeptGradients
 from apogee._runtime.versions import is_zero_tensor
-from apogee.amp._scaler import LossScaler
-from apogee.amp._stash import Stash
-from apogee.optim import FusedSGD
-
-
-def steps_on_scaled_gradients(optimizer: Any) -> bool:
-    """FusedSGD can read the model's gradients and unscale them itself, so that the masters need none."""
-    return isinstance(optimizer, FusedSGD) and optimizer._reads_model_gradients
-
-
-def _accumulating_params(optimizer: Any) -> list[Tensor]:
-    """The parameters whose own `.grad` holds the sum over backwards."""
-    stash = optimizer._amp_stash
-    return stash.direct_params + stash.model_params if steps_on_scaled_gradients(optimizer) else stash.direct_params
-
-
-def set_aside(optimizer: Any) -> None:
-    stash: Stash = optimizer._amp_stash
-    for param in _accumulating_params(optimizer):
-        grad = param.grad
-        if grad is not None:
-            # A view may be part of DistributedDataParallel's bucket, which the backward overwrites.
-            stash.set_aside[id(param)], param.grad = (grad.clone() if grad._is_view() else grad), None
-    for param in stash.model_params:
-        param.grad = None
-
-
-def put_back(optimizer: Any, done: set[int]) -> None:
-    """Undo `set_aside`, dropping whatever a failed backward left. `done` has the parameters that others restored."""
-    stash: Stash = optimizer._amp_stash
-    for param in stash.direct_params + stash.model_params:
-        if id(param) not in done:
-            done.add(id(param))
-            param.grad = stash.set_aside.get(id(param))
-    stash.set_aside.clear()
+from apogee.amp import _wide
+from apogee.amp._masters import Masters
+from apogee.amp._scaler import Check
+from apogee.amp._wide import GRAD
 
 
 def clear(params: Iterable[Tensor], set_to_none: bool) -> None:
@@ -57,75 +30,172 @@ def clear(params: Iterable[Tensor], set_to_none: bool) -> None:
         if set_to_none:
             param.grad = None
         elif grad.is_sparse or grad.requires_grad or is_zero_tensor(grad):
-            param.grad = torch.zeros_like(grad)
+            param.grad = torch.zeros_like(grad, dtype=param.dtype)
         elif grad.numel():  # an empty tensor spoils the call on older torches
             alike[grad.device, grad.dtype].append(grad)
     for grads in alike.values():
         torch._foreach_zero_(grads)
 
 
-def multiply(grads: Sequence[Tensor | None], factor: float) -> None:
+def largest(grads: Iterable[Tensor | None]) -> float:
+    """The largest magnitude, or NaN. Waits for the GPU."""
+    present = [grad.detach() for grad in grads if grad is not None]
+    real = [grad.abs() if grad.is_complex() or (not grad.is_sparse and is_expanded(grad)) else grad for grad in present]
+    plan = Plan([real], sparse=[0])
+    return float(jobs.row_totals(plan, plan.home, largest=True).max()) if real else 0.0
+
+
+def multiply(grads: Iterable[Tensor | None], factor: float) -> None:
     if factor != 1:
-        Plan([[grad for grad in grads if grad is not None]], written=[0], sparse=[0]).run(jobs.scale, factor)
+        Check(wanted=False).run(jobs.scale, [[grad for grad in grads if grad is not None]], factor)
 
 
-def unscale(optimizer: Any, scaler: LossScaler, new_scale: float, done: set[int]) -> None:
-    """Leave new / new_scale + earlier where the step looks for it. `done` has the parameters that others unscaled."""
-    stash: Stash = optimizer._amp_stash
-    params = [param for param in _accumulating_params(optimizer) if id(param) not in done]
-    done.update(map(id, params))
-    earlier = [stash.set_aside.pop(id(param), None) for param in params]
-    stash.set_aside.clear()
-    if not steps_on_scaled_gradients(optimizer):
-        targets = params + stash.masters
-        earlier += [master.grad for master in stash.masters]
-        _accumulate(params + stash.model_params, targets, earlier, scaler, (new_scale, 1.0, 1.0))
-        return
-    old_scale = optimizer.most_recent_scale
-    out_scale = min(new_scale, old_scale) if optimizer.scale_set_by_backward else new_scale
-    _accumulate(params, params, earlier, scaler, (new_scale, old_scale, out_scale))
-    sums = [param.grad for param, old in zip(params, earlier) if old is not None and param.grad is not None]
-    scaler.unscale(sums, sums, scale_override=1.0)  # still scaled, a sum can overflow though its terms did not
-    optimizer.most_recent_scale, optimizer.scale_set_by_backward = out_scale, True
+def _add(rows: Rows, new_factor: Value, old_factor: Value, flag: Input | None = None) -> None:
+    """An overflow in the earlier term has been counted. A 16-bit sum can overflow though neither term did."""
+    news, olds, sums = rows
+    new, old = news.load(), olds.load()
+    total = new_factor * new + old_factor * old
+    if flag is not None:
+        flag.set_unless_finite(where(old.isfinite(), total.rounded(sums.dtype), new) if sums.dtype in HALVES else new)
+    sums.store(total)
 
 
-def _accumulate(
-    sources: Sequence[Tensor],
-    targets: Sequence[Tensor],
-    earlier: Sequence[Tensor | None],
-    scaler: LossScaler,
-    scales: tuple[float, float, float],
-) -> None:
-    """target.grad = out_scale * (source.grad / new_scale + earlier / old_scale)."""
-    new_scale, old_scale, out_scale = scales
-    in_place: list[Tensor] = []
-    copies: tuple[list[Tensor], ...] = ([], [])
-    sums: tuple[list[Tensor], ...] = ([], [], [])
-    unchanged = []
-    for source, target, old in zip(sources, targets, earlier):
-        new = source.grad
-        if new is None:
-            target.grad = old
-            unchanged.append(old)
-        elif new.requires_grad and source is target:  # from create_graph: the graph has to see the division
-            _append(copies, new.detach(), torch.empty_like(new))
-            term = new * (out_scale / new_scale)
-            target.grad = term if old is None else term + old * (out_scale / old_scale)
-        elif old is not None and not is_zero_tensor(old):
-            # The sum is dense unless both terms are sparse.
-            target.grad = out = new.to(target.dtype) if old.is_sparse else old
-            _append(sums, new, old, out)
-        elif source is target:
-            in_place.append(new)
+class Gradients:
+    """Those in `.grad`. `taken` has the ids of the parameters that another optimizer of the same block sees to."""
+
+    def __init__(self, masters: Masters) -> None:
+        self._masters, self.link = masters, _wide.Link(masters)
+        self.plain: list[Tensor] = []  # the parameters whose gradients keep their dtype
+        self.params: list[Tensor] = []  # those, and then the weights that share wide gradients with their masters
+        self.aside: dict[int, Tensor] = {}  # earlier gradients during a backward, by the id of their parameter
+        self._carried: set[int] = set()  # of those, the ones that the backward adds to itself
+        self.check_sees_all = True  # false if the last `unscale` has left earlier gradients unchecked
+
+    def arrange(self, plain: list[Tensor], is_linked: bool) -> None:
+        self.plain, self.params = plain, plain + (self._masters.weights if is_linked else [])
+
+    @property
+    def is_linked(self) -> bool:
+        return len(self.params) > len(self.plain)
+
+    def update_link(self, keep_spent: bool = False) -> None:
+        if self.is_linked:
+            self.link.update(keep_spent)
+
+    def _own(self, taken: Container[int]) -> list[Tensor]:
+        return [param for param in self.params if id(param) not in taken] if taken else self.params
+
+    def open(self, factor: float, carried: Container[int] | None, taken: Container[int]) -> None:
+        """Leave `.grad` empty, or for the `carried` (None: all) the earlier gradient times `factor`."""
+        rows = [(param, grad) for param in self._own(taken) for grad in [param.grad] if grad is not None]
+        moving = [row for row in rows if carried is None or id(row[0]) in carried]
+        copies = _wide.scaled_copies([grad for _, grad in moving], [param for param, _ in moving], factor)
+        # A view may be part of DistributedDataParallel's bucket, which the backward overwrites.
+        self.aside = {id(param): grad.clone() if grad._is_view() else grad for param, grad in rows}
+        self._carried = {id(param) for param, _ in moving}
+        for param, _ in rows:
+            param.grad = None
+        for (param, _), copy in zip(moving, copies):
+            param.grad = copy
+        if self.is_linked:
+            self.link.part()
+            _wide.expect_own_dtype(self._masters.weights)
+
+    def put_back(self, factor: float, taken: Container[int]) -> None:
+        """Undo `open`, dropping whatever a failed backward left."""
+        self._assign([self.aside.get(id(p)) if id(p) not in taken else p.grad for p in self.params])
+
+    def keep_scaled(self) -> None:
+        """For a block that has carried all."""
+        self.aside, self._carried = {}, set()
+
+    def multiply(self, factor: float, taken: Container[int]) -> None:
+        multiply(map(GRAD, self._own(taken)), factor)
+
+    def _assign(self, grads: Sequence[Tensor | None]) -> None:
+        for param, grad in zip(self.plain, grads):
+            param.grad = grad
+        if self.is_linked:
+            self.link.join(grads[len(self.plain) :])
+        self.keep_scaled()
+
+    def unscale(self, new_factor: float, old_factor: float, check: Check, taken: Container[int]) -> list[Tensor]:
+        """Leave new * new_factor + earlier * old_factor in `.grad`. Returns the parameters that got new gradients."""
+        news = list(map(GRAD, self.params))
+        holders = self.plain + (self._masters.masters if self.is_linked else [])
+        results, reached, unchanged = [], [], []
+        in_place: list[Tensor] = []
+        copies: list[tuple[Tensor, Tensor]] = []
+        sums: list[tuple[Tensor, Tensor, Tensor]] = []
+        for param, holder, new in zip(self.params, holders, news):
+            old = spare = self.aside.get(id(param)) if self.aside else None
+            if old is not None and (id(param) in self._carried or is_zero_tensor(old)):
+                old, spare = None, None if is_zero_tensor(old) or old.is_sparse or old.requires_grad else old
+            if new is None:
+                results.append(old)
+                unchanged.append(old)
+                continue
+            reached.append(param)
+            if taken and id(param) in taken:
+                result = new
+            elif new.requires_grad:  # from create_graph: the graph has to see the division
+                copies.append((new.detach(), torch.empty_like(new)))
+                result = new.to(holder.dtype) * new_factor
+                result = result if old is None else result + old * old_factor
+            elif old is not None:
+                result = new.to(holder.dtype) if old.is_sparse else old  # dense, unless both terms are sparse
+                sums.append((new, old, result))
+            elif holder is param:
+                result = new
+                in_place.append(new)
+            else:
+                if new.is_sparse:
+                    result = torch.empty_like(new, dtype=holder.dtype)
+                else:
+                    result = torch.empty_like(holder) if spare is None else spare
+                copies.append((new, result))
+            results.append(result)
+        self.check_sees_all = len(self.aside) == len(self._carried)
+        check.run(jobs.scale, [in_place], new_factor)
+        for job, rows, factors in ((jobs.scale, copies, [new_factor]), (_add, sums, [new_factor, old_factor])):
+            if rows:
+                check.run(job, list(zip(*rows)), *factors)
+        multiply(unchanged, old_factor)
+        if len(in_place) == len(self.params):
+            self.keep_scaled()
         else:
-            target.grad = out = torch.empty_like(new if new.is_sparse else target, dtype=target.dtype)
-            _append(copies, new, out)
-    scaler.unscale(in_place, in_place, scale_override=new_scale / out_scale)
-    scaler.unscale(copies[0], copies[1], scale_override=new_scale / out_scale)
-    scaler.unscale_with_stashed(sums[0], sums[1], sums[2], scale_override=scales)
-    multiply(unchanged, out_scale / old_scale)
+            self._assign(results)
+        return reached
+
+    def largest(self, params: Iterable[Tensor] | None = None) -> float:
+        return largest(map(GRAD, self.params if params is None else params))
+
+    def present(self) -> list[Tensor]:
+        return [param for param in self.params if param.grad is not None]
 
 
-def _append(lists: Sequence[list[Tensor]], *row: Tensor) -> None:
-    for tensors, tensor in zip(lists, row):
-        tensors.append(tensor)
+class Kept(Gradients):
+    """Those that the optimizer keeps in its own way. A backward adds to them, so nothing can be set aside."""
+
+    def __init__(self, masters: Masters, kept: KeptGradients) -> None:
+        super().__init__(masters)
+        self._kept, self.check_sees_all = kept, False
+
+    def open(self, factor: float, carried: Container[int] | None, taken: Container[int]) -> None:
+        self._kept.multiply(factor)
+
+    def put_back(self, factor: float, taken: Container[int]) -> None:
+        self._kept.multiply(1 / factor)
+
+    def multiply(self, factor: float, taken: Container[int]) -> None:
+        self._kept.multiply(factor)
+
+    def unscale(self, new_factor: float, old_factor: float, check: Check, taken: Container[int]) -> list[Tensor]:
+        self._kept.multiply(new_factor)
+        return self.params
+
+    def largest(self, params: Iterable[Tensor] | None = None) -> float:
+        return self._kept.norm()
+
+    def present(self) -> list[Tensor]:
+        return self.params

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Sequence
+from typing import Any, Iterable, Sequence
 
 import torch
 from torch import nn
 
 from apogee._runtime.shards import is_dtensor
-from apogee.amp import _casts, _options
-from apogee.amp._fp16 import FP16_Optimizer
-from apogee.amp._handle import activate
-from apogee.amp._model import prepare_model
-from apogee.amp._optimizer import check_optimizer, prepare_optimizer
+from apogee.amp import _casts, _models, _optimizer, _options, _torch_ddp
 from apogee.amp._scaler import LossScaler
 from apogee.amp._state import _amp_state, maybe_print, warn_or_err
 
@@ -40,7 +36,7 @@ def initialize(
     """Set models and optimizers up for mixed precision, in place, and return them as they were given.
 
     Call it after moving the models to their device and before wrapping them for data parallelism. It replaces the
-    casts and the loss scalers of an earlier call. If it raises, nothing has changed.
+    casts and the loss scalers of an earlier call, whose models it takes again. If it raises, nothing has changed.
 
     Args:
         models: a module, or a list or tuple of them.
@@ -78,18 +74,32 @@ def initialize(
     maybe_print(report, rank0=True)
     _casts.uninstall()
     for model in model_list:
-        prepare_model(model, dtype, bool(properties.keep_batchnorm_fp32), cast_model_outputs or None)
+        _models.restore_model(model)
+    params = [param for model in model_list for param in model.parameters() if dtype not in (None, param.dtype)]
+    precise = {id(param): param.data for param in params} if optimizer_list else {}
+    for model in model_list:
+        _models.prepare_model(model, dtype, bool(properties.keep_batchnorm_fp32), cast_model_outputs or None)
     for optimizer in optimizer_list:
-        prepare_optimizer(optimizer, bool(properties.master_weights), model_was_cast=dtype is not None)
+        _optimizer.prepare_optimizer(optimizer, bool(properties.master_weights), precise)
     if properties.patch_torch_functions:
         tensors = (tensor for model in model_list for tensor in itertools.chain(model.parameters(), model.buffers()))
-        activate({tensor.device.type for tensor in tensors}, half_dtype, allow_banned=allow_banned)
+        _casts.install({tensor.device.type for tensor in tensors}, half_dtype, allow_banned=allow_banned)
+        vars(_amp_state).pop("handle", None)  # it stood for the earlier casts
     return result
 
 
 def deinitialize() -> None:
-    """Leave torch as amp found it, and forget the scalers. Models and optimizers stay as they are."""
+    """Leave torch as amp found it, and forget the scalers. Models and optimizers go on in plain float32."""
     _casts.uninstall(forget_registrations=True)
+    _torch_ddp.stop_watching()
+    optimizers = list(_optimizer.prepared.values())
+    for optimizer in optimizers:
+        optimizer._amp_step.end_delay()
+        optimizer._amp_step.link()
+    for model in list(_models.prepared.values()):
+        _models.restore_model(model)
+    for optimizer in optimizers:
+        _optimizer.release_optimizer(optimizer)
     for name in ("opt_properties", "loss_scalers", "min_loss_scale", "max_loss_scale", "handle"):
         vars(_amp_state).pop(name, None)
 
@@ -109,15 +119,21 @@ def _checked_models(models: Any) -> Sequence[nn.Module]:
                     f"Incoming model is an instance of torch.nn.parallel.{wrapper.__name__}. "
                     "Call amp.initialize first, and wrap the model that it returns."
                 )
-        named = [("param", *pair) for pair in model.named_parameters()]
-        for kind, name, tensor in named + [("buffer", *pair) for pair in model.named_buffers()]:
-            if tensor.dtype is torch.float16 and not _amp_state.allow_incoming_model_not_fp32:
-                expected = tensor.type().replace("Half", "Float")
-                warn_or_err(
-                    f"Found {kind} {name} with type {tensor.type()}, expected {expected}. "
-                    "amp.initialize takes a float32 model at every level: do not call .half() on it."
-                )
+        for path, module in () if _amp_state.allow_incoming_model_not_fp32 else model.named_modules():
+            if not _models.was_narrowed(module):
+                _refuse_float16("param", module.named_parameters(path, recurse=False))
+                _refuse_float16("buffer", module.named_buffers(path, recurse=False))
     return listed
+
+
+def _refuse_float16(kind: str, named: Iterable[tuple[str, torch.Tensor]]) -> None:
+    for name, tensor in named:
+        if tensor.dtype is torch.float16:
+            expected = tensor.type().replace("Half", "Float")
+            warn_or_err(
+                f"Found {kind} {name} with type {tensor.type()}, expected {expected}. "
+                "amp.initialize takes a float32 model at every level: do not call .half() on it."
+            )
 
 
 def _refuse_to_cast_dtensors(models: Sequence[nn.Module], dtype: torch.dtype | None) -> None:
@@ -133,12 +149,12 @@ def _refuse_to_cast_dtensors(models: Sequence[nn.Module], dtype: torch.dtype | N
 def _checked_optimizers(optimizers: Any) -> Sequence[Any]:
     listed = [] if optimizers is None else _as_list(optimizers)
     for optimizer in listed:
-        if isinstance(optimizer, FP16_Optimizer):
+        if any(kind.__name__ == "FP16_Optimizer" for kind in type(optimizer).__mro__):
             raise RuntimeError("An incoming optimizer is an FP16_Optimizer. Give amp.initialize the one inside it.")
         # Inside a list, Apex takes anything that behaves like an optimizer.
         if not (isinstance(optimizer, torch.optim.Optimizer) or (optimizer is not optimizers and _quacks(optimizer))):
             raise TypeError(f"optimizers must be an optimizer or a list of them, not {type(optimizer).__name__}.")
-        check_optimizer(optimizer)
+        _optimizer.check_optimizer(optimizer)
     if len(set(map(id, listed))) < len(listed):
         raise RuntimeError("A given optimizer should only be passed through amp.initialize once.")
     return listed

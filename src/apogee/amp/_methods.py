@@ -56,6 +56,11 @@ def original(owner: Any, name: str) -> Callable[..., Any]:
     return functools.partial(getattr(type(owner), name), owner) if previous is None else previous
 
 
+def own_attribute(owner: Any, name: str) -> Any:
+    """What the instance itself had under this name before any `replace`, or None."""
+    return vars(owner).get(_REPLACED, {}).get(name, vars(owner).get(name))
+
+
 def restore(owner: Any) -> None:
     for name, previous in vars(owner).pop(_REPLACED, {}).items():
         del vars(owner)[name]

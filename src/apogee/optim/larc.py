@@ -11,6 +11,7 @@ from apogee._multi_tensor.tracing import PerRow, Rows
 from apogee._multi_tensor.values import Value, where
 from apogee._runtime import versions
 from apogee.optim._groups import Closure, Group, parameter_name, run_closure
+from apogee.optim._wrapper import OptimizerWrapper
 
 
 def _measure(rows: Rows) -> None:
@@ -29,57 +30,22 @@ def _adapt(
     grads.store(where(idle, 1.0, rate) * grads.load() + where(idle, 0.0, rate * decay) * params.load())
 
 
-class LARC(torch.optim.Optimizer):
+class LARC(OptimizerWrapper):
     """Rescales each gradient in place so that the tensor moves by a fixed share of its size, then steps `optimizer`.
 
         a = trust_coefficient * |p| / (|g| + weight_decay * |p| + eps)
         g = (g + weight_decay * p) * (min(a / lr, 1) if clip else a)
 
-    A tensor whose |p| or |g| is zero keeps its gradient and gets no decay. LARC derives from Optimizer so that
-    schedulers take it; groups, state and hooks are all the inner optimizer's.
+    A tensor whose |p| or |g| is zero keeps its gradient and gets no decay.
     """
+
+    _INNER = "optim"
+    _SAVED = ("trust_coefficient", "clip", "eps")
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, trust_coefficient: float = 0.02, clip: bool = True, eps: float = 1e-8
     ) -> None:
         self.optim, self.trust_coefficient, self.clip, self.eps = optimizer, trust_coefficient, clip, eps
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("state", "defaults") or name.startswith("_optimizer_"):  # the latter are torch's hook tables
-            return getattr(self.optim, name)
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("optim", "trust_coefficient", "clip", "eps")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "optim" in state:
-            vars(self).update(state)
-        else:
-            self.optim.__setstate__(state)
-
-    def __repr__(self) -> str:
-        return repr(self.optim)
-
-    @property
-    def param_groups(self) -> list[Group]:  # type: ignore[override]
-        return self.optim.param_groups
-
-    @param_groups.setter
-    def param_groups(self, groups: list[Group]) -> None:
-        self.optim.param_groups = groups
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.optim.state_dict()
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.optim.load_state_dict(state_dict)
-
-    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        self.optim.zero_grad(*args, **kwargs)
-
-    def add_param_group(self, param_group: Group) -> None:
-        self.optim.add_param_group(param_group)
 
     @versions.eager_only
     def step(self, closure: Closure = None) -> Any:  # type: ignore[override]

@@ -25,10 +25,14 @@ def install(
     allow_banned: bool = False,
     verbose: bool = False,
 ) -> None:
-    """Cast the floating tensors of these device types, in every thread. Replaces an earlier layer."""
+    """Cast the floating tensors of these device types, in every thread. Replaces an earlier layer.
+
+    Without a device type, the casts apply to the GPU if there is one, and else to the CPU.
+    """
     if half_dtype not in (torch.float16, torch.bfloat16):
         raise ValueError(f"half_dtype must be torch.float16 or torch.bfloat16, not {half_dtype!r}.")
     device_types = (device_types,) if isinstance(device_types, str) else tuple(sorted(device_types))
+    device_types = device_types or ("cuda" if torch.cuda.is_available() else "cpu",)
     uninstall()
     compilers.index_originals()
     with ExitStack() as undo:
