@@ -1,5 +1,6 @@
 """The cast table, the switch, registration, and whole models under the casts."""
 
+import contextlib
 import copy
 import inspect
 import operator
@@ -139,14 +140,71 @@ def test_comparisons_see_float32_digits(where, half, name):
 
 
 @pytest.mark.parametrize("name", ["iadd", "isub", "imul", "itruediv", pytest.param("ipow", marks=needs_torch(1, 12))])
-def test_augmented_assignment_rebinds_only_the_narrow(where, half, name):
+def test_augmented_assignment_writes_into_its_tensor(where, half, name):
     function, a, b = getattr(operator, name), rand(where, 4, dtype=half), rand(where, 4)
-    before = a.clone()
-    assert_near(function(a, b), in_float64(function, a, b), F32, roundings=16)
-    assert torch.equal(a, before)
+    want, result = in_float64(function, a.clone(), b), function(a, b)
+    assert_near(a, want, half)
+    if name == "ipow":
+        assert_near(result, want, F32, roundings=16)
+    else:
+        assert result is a
     want = in_float64(function, b, a)
     assert function(b, a) is b
     assert_near(b, want, F32, roundings=16)
+
+
+@rows(
+    ([M], "a.square(); torch.square(a); torch.linalg.norm(a); torch.linalg.vector_norm(a); torch.nansum(a)"),
+    ([M], "torch.var_mean(a)[0]; torch.cov(a); a.trace(); torch.cdist(a, -a); F.pairwise_distance(a, -a); F.pdist(a)"),
+    ([M], "torch.fft.rfft(a).real; torch.linalg.svdvals(a); torch.linalg.matrix_norm(a)"),
+)
+def test_other_spellings_do_not_overflow(where, half, code, shapes):
+    function, a = expression(code), (rand(where, *shapes[0]) * 60000).to(half)
+    assert_near(function(a), in_float64(function, a), F32, roundings=64)
+
+
+def test_writes_take_the_dtype_of_their_target(where, half):
+    index, narrow = torch.tensor([1, 1], device=where), torch.ones(2, device=where, dtype=half)
+    total = torch.full((2,), 2.0**-20, device=where)
+    assert total.index_add(0, index, narrow).tolist() == [2**-20, 2 + 2**-20]
+    assert total.index_add_(0, index, narrow) is total and total.tolist() == [2**-20, 2 + 2**-20]
+    total[index - 1], narrow[index] = narrow, torch.full((2,), 3.0, device=where)
+    assert (total.tolist(), narrow.tolist(), narrow.dtype) == ([1, 2 + 2**-20], [1, 3], half)
+    assert narrow.square_() is narrow and narrow.tolist() == [1, 9]
+    out = torch.empty(1, 1, device=where)
+    assert torch.mm(narrow[None], total[:, None], out=out) is out and out.item() == pytest.approx(19 + 9 * 2**-20, 1e-7)
+
+
+def test_a_sparse_product_runs_in_float32(where, half):
+    links, x = torch.eye(4, device=where).to_sparse(), rand(where, 4, 4, dtype=half)
+    for result in (torch.mm(links, x), torch.sparse.mm(links, x), torch.spmm(links, x)):
+        assert_near(result, x, F32)
+
+
+@pytest.mark.parametrize("reentrant", [True, pytest.param(False, marks=needs_torch(1, 11))])
+@pytest.mark.parametrize("disabled", ["forward", "backward"])
+def test_recomputation_has_the_casts_of_the_first_run(where, half, reentrant, disabled):
+    seen, x = [], rand(where, 2, 2).requires_grad_()
+
+    def product(x):
+        seen.append((x @ x).dtype)
+        return (x @ x).float()
+
+    with casts.disable_casts() if disabled == "forward" else contextlib.nullcontext():
+        y = recomputed(reentrant)(product, x).sum()
+    with casts.disable_casts() if disabled == "backward" else contextlib.nullcontext():
+        y.backward()
+    assert seen == [F32 if disabled == "forward" else half] * 2
+
+
+def test_stubs_for_cuda_functions_do_no_harm():
+    code = """import torch
+stub = torch.cuda.set_device = torch.cuda.synchronize = torch.cuda.empty_cache = lambda *args: None
+from apex import amp
+assert amp.initialize(torch.nn.Linear(2, 2), verbosity=0)(torch.ones(2)).dtype is torch.half
+assert torch.cuda.synchronize is stub"""
+    result = run_python("-c", code)
+    assert result.returncode == 0, result.stderr
 
 
 def test_in_place_methods(where, half):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from apex import amp
 from apex.fp16_utils import FP16_Optimizer
 from apex.optimizers import FusedAdam
 
@@ -189,7 +190,37 @@ def test_loads_a_scaler_pickled_by_apex(device):
     vars(scaler).update(_min_loss_scale=None, _max_loss_scale=2.0**24, _overflow_buf=torch.zeros(1, dtype=torch.int32))
     optimizer.load_state_dict({**optimizer.state_dict(), "loss_scaler": scaler, "dynamic_loss_scale": True})
     optimizer.backward(loss_of(params))
-    assert (firsts([params[0].grad]), grads(optimizer), optimizer.loss_scale) == ([64], [1, 1], 128)
+    assert (firsts([params[0].grad]), grads(optimizer), optimizer.loss_scale) == ([1], [1, 1], 128)
+
+
+def test_the_model_sees_the_masters_gradients(device):
+    params, optimizer = make(device)
+    optimizer.backward(loss_of(params, 5))
+    params.zero_grad()
+    optimizer.backward(loss_of(params, 3))
+    optimizer.update_master_grads()  # for the second time
+    assert nn.utils.clip_grad_norm_(params, 3).item() == 6
+    optimizer.step()
+    assert firsts(params) == pytest.approx([0.25, 0.25], rel=1e-5)
+
+
+def test_scaled_gradients_are_not_added_to_unscaled_ones():
+    params, optimizer = make("cpu")
+    optimizer.backward(loss_of(params))
+    loss_of(params, optimizer.loss_scale).backward()
+    with pytest.raises(RuntimeError, match="unscaled once"):
+        optimizer.update_master_grads()
+
+
+@pytest.mark.parametrize("which", ["FP16_Optimizer", "wrap_optimizer"])
+def test_schedulers_take_the_wrappers(which, recwarn):
+    params, optimizer = make("cpu")
+    if which == "wrap_optimizer":
+        optimizer = amp.init().wrap_optimizer(torch.optim.SGD(params.parameters(), 0.5))
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    optimizer.step()
+    scheduler.step()
+    assert (optimizer.param_groups[0]["lr"], list(recwarn)) == (0.25, [])
 
 
 def test_bad_input_changes_nothing():

@@ -1,6 +1,7 @@
 """Levels, overrides, errors, and the models that `initialize` leaves."""
 
 import collections
+import collections.abc
 import copy
 import gc
 import inspect
@@ -55,7 +56,7 @@ def test_dtypes_of_each_level(device, level, options, linear, batch_norm, master
     assert (model[0].weight.dtype, model[1].weight.dtype, model[2].weight.dtype) == (linear, batch_norm, linear)
     assert (next(amp.master_params(optimizer)).dtype, seen[0], result.dtype) == (master, inside, output)
     assert (result - want).norm() / want.norm() < 8 * torch.finfo(inside).eps
-    assert {value.dtype for value in model.state_dict().values()} == {F32, torch.int64}
+    assert model.state_dict()["0.weight"].dtype is master
 
 
 @pytest.mark.parametrize("enabled", [True, False])
@@ -232,14 +233,52 @@ class Extra(Weights):
         assert state == {"note": 1}
 
 
-def test_the_state_dict_widens_only_its_own_tensors_and_tied_ones_once():
+def test_the_state_dict_holds_masters_and_else_the_weights_themselves():
     inner, sibling = Extra(), Weights().half()
-    inner.second = inner.first
-    amp.initialize(inner, opt_level="O3", verbosity=0)
-    saved = nn.ModuleDict({"a": sibling, "b": inner}).state_dict()
-    assert (saved["a.first"].dtype, saved["b.first"].dtype, saved["b._extra_state"]) == (F16, F32, {"note": 1})
-    assert saved["b.first"] is saved["b.second"]
+    inner.tied, inner.second.requires_grad = inner.first, False
+    _, optimizer = start("cpu", "O2", model=inner)
+    saved = nn.ModuleDict({"a": sibling, "b": inner, "c": copy.deepcopy(inner)}).state_dict()
+    optimizer.zero_grad()
+    addresses = {"a.first": sibling.first, "b.second": inner.second, "b.first": next(amp.master_params(optimizer))}
+    assert {key: saved[key].data_ptr() for key in addresses} == {key: t.data_ptr() for key, t in addresses.items()}
+    assert (saved["b.tied"].data_ptr(), saved["c.first"].dtype) == (saved["b.first"].data_ptr(), F16)
+    assert saved["b._extra_state"] == {"note": 1} and inner.state_dict(keep_vars=True)["first"] is inner.first
     torch.save(inner, io.BytesIO())
+
+
+def test_casts_spare_complex_weights_and_running_statistics():
+    model = nn.Sequential(nn.BatchNorm1d(1, affine=False), nn.InstanceNorm1d(1, track_running_stats=True))
+    model.gain = nn.Parameter(torch.tensor([1 + 2j]))
+    for level in ("O0", "O3", "O2"):
+        assert amp.initialize(model, opt_level=level, verbosity=0).gain.item() == 1 + 2j
+    assert model[0].running_var.dtype is model[1].running_var.dtype is F32
+
+
+class Record(collections.abc.MutableMapping):
+    def __init__(self, **fields):
+        self.fields = fields
+
+    __getitem__, __setitem__, __delitem__, __iter__, __len__ = (
+        lambda self, *args, name=name: getattr(self.fields, f"__{name}__")(*args)
+        for name in ("getitem", "setitem", "delitem", "iter", "len")
+    )
+
+
+class Labelled(list):
+    def to(self, dtype):
+        return Labelled([self[0].to(dtype), self[1]])
+
+
+def test_the_walk_changes_nothing_of_the_callers():
+    model, x = amp.initialize(Echo(), opt_level="O2", verbosity=0), torch.tensor([1e5])
+    record, tree = Record(x=x), {"x": x, "children": []}
+    tree["children"].append({"parent": tree})
+    model((record, tree, Labelled([x, x]), nn.utils.rnn.pack_sequence([torch.arange(2)])))
+    (seen_record, seen_tree, labelled, packed), _ = model.seen
+    assert record["x"] is tree["x"] is x and tree["children"][0]["parent"] is tree
+    assert (type(seen_record), seen_record["x"].dtype, seen_tree["x"].dtype) == (Record, F16, F16)
+    assert seen_tree["children"][0]["parent"] is seen_tree
+    assert [tensor.dtype for tensor in (*labelled, packed.data)] == [F16, F32, torch.int64]
 
 
 def test_private_names_that_clients_use():

@@ -32,8 +32,6 @@ def test_any_load_order(level, name, order):
     model, optimizer = start("cpu", level, BUILDS[name], loss_scale="dynamic")
     train(model, optimizer, [0.7, 0, 0.001])
     saved = snapshot([model.state_dict(), optimizer.state_dict(), amp.state_dict()])
-    for param in amp.master_params(optimizer) if level == "O2" else ():  # the checkpoint holds them rounded
-        param.data.copy_(param.data.half())
     train(model, optimizer, [0.2, 0.9])
     want = snapshot([model.state_dict(), optimizer.state_dict(), amp.state_dict()])
 

@@ -108,15 +108,38 @@ def test_an_exception_loses_no_accumulated_gradient(device, level, delayed):
 
 
 @scaled_levels
-def test_a_loss_that_stays_nan(level, recwarn):
+@pytest.mark.parametrize("broken", ["loss", "gradient"])
+def test_training_goes_on_after_a_run_of_nan(level, broken, recwarn):
     model, optimizer = start("cpu", level)
-    for factor in [math.nan] * 200 + [2.0**120 if level == "O2" else 1.0]:
-        assert values(model.parameters()) == [1, 1]
+    for _ in range(200):
         optimizer.zero_grad()
-        backward(model(factor), optimizer)
+        backward(model(math.nan if broken == "loss" else 1.0), optimizer, spoil=model.first)
         optimizer.step()
-    assert scales() == [2.0**-126] and model.first[0] < 1
+    assert (values(model.parameters()), scales()) == ([1, 1], [1 if broken == "loss" else 2.0**-126])
+    for _ in range(1 if broken == "loss" else 2):  # only its gradients show that the first one's scale was too small
+        optimizer.zero_grad()
+        backward(model(2.0**-10 if level == "O1" else 1.0), optimizer)
+        optimizer.step()
+    assert scales() == [1024] and model.first[0] < 1
     assert ["the scale is not the cause" in str(warning.message) for warning in recwarn] == [True]
+
+
+def test_a_scale_stays_below_one_for_gradients_that_need_it():
+    model, optimizer = start("cpu", "O2", lambda params: torch.optim.SGD(params, 0.0), max_loss_scale=2.0)
+    history = []
+    for _ in range(6):
+        optimizer.zero_grad()
+        backward(model(2.0**18), optimizer)
+        optimizer.step()
+        history += scales()
+    assert history == [1, 0.5, 0.25, 0.125, 0.125, 0.125]
+
+
+def test_a_checkpoint_of_a_stalled_run_recovers():
+    model, optimizer = start("cpu", "O2")
+    amp.load_state_dict({"loss_scaler0": {"loss_scale": 0.0, "unskipped": 3}})
+    backward(model(1.0), optimizer)
+    assert scales() == [1024]
 
 
 def test_the_scale_grows_and_keeps_to_its_limits():

@@ -20,9 +20,9 @@ def to_type(dtype: torch.dtype, t: Any) -> Any:
 def applier(value: Any, fn: Callable[[Any], Any]) -> Any:
     """Apply `fn` to the tensors, and to batch objects that have a `to` method, inside any containers."""
     walk = _Walk(fn, copies_all=False)
-    result = walk.visit(value)
+    result, changed = walk.visit(value)
     # A reference back into a container that changed would lead to the caller's own.
-    return _Walk(fn, copies_all=True).visit(value) if walk.met_cycle and result is not value else result
+    return _Walk(fn, copies_all=True).visit(value)[0] if walk.met_cycle and changed else result
 
 
 def _casts_itself(value: Any) -> bool:
@@ -43,42 +43,46 @@ def _own_copy(container: Any) -> Any:
 
 
 class _Walk:
+    """Each visit gives a result, and whether that differs from the value: torch.compile cannot ask `is` of tuples."""
+
     def __init__(self, fn: Callable[[Any], Any], copies_all: bool) -> None:
         self._fn, self._copies_all, self.met_cycle = fn, copies_all, False
-        self._seen: dict[int, tuple[Any, Any]] | None = None if is_compiling() else {}  # it holds each key's object
+        self._seen: dict[int, tuple[Any, Any, bool]] | None = None if is_compiling() else {}  # with each key's object
         self._open: set[int] = set()
 
-    def visit(self, value: Any) -> Any:
+    def visit(self, value: Any) -> tuple[Any, bool]:
         if self._seen is None:
             return self._convert(value, None)
         key = id(value)
         if key not in self._seen:
-            is_mutable = isinstance(value, (list, MutableMapping)) and not _casts_itself(value)
-            twin = _own_copy(value) if self._copies_all and is_mutable else None
-            self._seen[key] = (value, value if twin is None else twin)
+            is_copied = self._copies_all and isinstance(value, (list, MutableMapping)) and not _casts_itself(value)
+            twin = _own_copy(value) if is_copied else None
+            self._seen[key] = (value, twin if is_copied else value, is_copied)
             self._open.add(key)
-            self._seen[key] = (value, self._convert(value, twin))
+            self._seen[key] = (value, *self._convert(value, twin))
             self._open.remove(key)
         self.met_cycle |= key in self._open
-        return self._seen[key][1]
+        return self._seen[key][1:]
 
-    def _convert(self, value: Any, twin: Any) -> Any:
+    def _convert(self, value: Any, twin: Any) -> tuple[Any, bool]:
         if isinstance(value, Tensor):
-            return self._fn(value)
+            result = self._fn(value)
+            return result, result is not value
         if type(value) not in (tuple, list, dict) and _casts_itself(value):
-            return self._fn(_own_copy(value) if isinstance(value, MutableMapping) else value)
+            return self._fn(_own_copy(value) if isinstance(value, MutableMapping) else value), True
         if not isinstance(value, (list, tuple, Mapping)):
-            return value
+            return value, False
         items = list(value.items() if isinstance(value, Mapping) else enumerate(value))
-        results = [self.visit(item) for _, item in items]
-        changed = [(key, result) for (key, item), result in zip(items, results) if result is not item]
-        if not changed and twin is None:
-            return value
+        visits = {key: self.visit(item) for key, item in items}
+        if twin is None and not any(changed for _, changed in visits.values()):
+            return value, False
         if isinstance(value, tuple) or (type(value) is list and twin is None):
-            return type(value)(*results) if hasattr(value, "_fields") else type(value)(results)
+            results = [result for result, _ in visits.values()]
+            return type(value)(*results) if hasattr(value, "_fields") else type(value)(results), True
         if not isinstance(value, (list, MutableMapping)) or (type(value) is dict and twin is None):
-            return type(value)({key: result for (key, _), result in zip(items, results)})  # type: ignore[call-arg]
+            return type(value)({key: result for key, (result, _) in visits.items()}), True  # type: ignore[call-arg]
         twin = _own_copy(value) if twin is None else twin
-        for key, result in changed:
-            twin[key] = result
-        return twin
+        for key, (result, changed) in visits.items():
+            if changed:
+                twin[key] = result
+        return twin, True

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from apogee._runtime.casts import widened
 from apogee._runtime.versions import eager_only, is_compiling
 from apogee.linalg._autograd import cofactors, determinant
 
@@ -17,12 +18,14 @@ _uncompiled_determinant = eager_only(determinant)
 
 def det(A: Tensor) -> Tensor:
     """The determinant of each matrix in `A`, of shape `(*, n, n)`. Its derivatives are right at singular ones too."""
+    A = widened(A)
     _check("det", A)
     return _uncompiled_determinant(A) if is_compiling() else determinant(A)
 
 
 def adjugate(A: Tensor) -> Tensor:
     """The transposed cofactors of each matrix in `A`: `det(A) * inv(A)`, continued to singular matrices."""
+    A = widened(A)
     _check("adjugate", A)
     return (_uncompiled_cofactors if is_compiling() else cofactors)(None, A).transpose(-2, -1)
 

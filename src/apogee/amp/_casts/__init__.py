@@ -8,7 +8,7 @@ from apogee.amp._casts.layer import (
     uninstall,
 )
 from apogee.amp._casts.rules import float_function, half_function, promote_function
-from apogee.amp._casts.switch import disable_casts, is_active
+from apogee.amp._casts.suspension import disable_casts, is_active
 
 __all__ = [
     "disable_casts",

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
 import sys
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 import torch
 
@@ -56,7 +58,25 @@ def index_originals() -> None:
     torch.overrides.get_overridable_functions()
     torch.overrides.get_testing_overrides()
     if TORCH >= (2, 3):
-        importlib.import_module("torch._dynamo.trace_rules").get_torch_obj_rule_map()
+        with _distinct_cuda_stubs():
+            importlib.import_module("torch._dynamo.trace_rules").get_torch_obj_rule_map()
+
+
+@contextlib.contextmanager
+def _distinct_cuda_stubs() -> Iterator[None]:
+    """Programs for a CPU put one stub in place of several `torch.cuda` functions, which that list would refuse."""
+    own = vars(torch.cuda)
+    stubs = {name: value for name, value in own.items() if _is_stub(name, value)}
+    own.update({name: functools.partial(value) for name, value in stubs.items()})
+    try:
+        yield
+    finally:
+        own.update(stubs)
+
+
+def _is_stub(name: str, value: Any) -> bool:
+    is_function = callable(value) and not isinstance(value, type) and not name.startswith("_")
+    return is_function and not (getattr(value, "__module__", None) or "").startswith(("torch.cuda", "typing"))
 
 
 def cache_settings() -> Any:

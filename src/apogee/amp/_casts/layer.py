@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 from contextlib import ExitStack
 from types import ModuleType
 from typing import Any, Iterable, Iterator
 
 import torch
+import torch.nn.functional as F
+from torch.nn.utils import parametrizations, parametrize
+from torch.utils import checkpoint
 
 from apogee.amp._casts import compilers, displaced, rules, table
 from apogee.amp._casts.patching import assign, wrap
 from apogee.amp._casts.recurrent import wrap_recurrent
 from apogee.amp._casts.rules import Rule
-from apogee.amp._casts.switch import switch
+from apogee.amp._casts.suspension import remembering_suspension
+from apogee._runtime.casts import switch
+
+_OWN_RULES: dict[str, Rule] = {"cross_entropy": rules.float_cross_entropy, "__ipow__": rules.float_power_in_place}
+_REMEMBER_FIRST, _REMEMBER_SECOND = (functools.partial(remembering_suspension, position) for position in (0, 1))
 
 _undo = ExitStack()
 _registered: dict[tuple[int, str], tuple[Any, str, Rule]] = {}
@@ -87,12 +95,9 @@ def _register(owner: Any, name: str, rule: Rule) -> None:
 
 def _plan() -> list[tuple[Any, str, Rule]]:
     """One rule for each function."""
-    plan = {
-        (id(overrides.owner), name): (overrides.owner, name, rule)
-        for overrides in table.TABLE
-        for name, rule in _listed_rules(overrides)
-        if hasattr(overrides.owner, name)
-    }
+    listed = [(overrides.owner, *pair) for overrides in table.TABLE for pair in _listed_rules(overrides)]
+    rows = [*_unlisted_rules(), *listed]
+    plan = {(id(owner), name): (owner, name, rule) for owner, name, rule in rows if hasattr(owner, name)}
     for key, (owner, name, rule) in _registered.items():
         # A listed rule leaves no mix to promote.
         if rule is not rules.promote_function or key not in plan:
@@ -102,27 +107,44 @@ def _plan() -> list[tuple[Any, str, Rule]]:
 
 def _listed_rules(overrides: table.Overrides) -> Iterator[tuple[str, Rule]]:
     for name in overrides.to_half:
-        yield name, rules.half_kernel
+        yield name, rules.half_unless_sparse if name in table.TAKE_SPARSE else rules.half_kernel
     for name in overrides.to_float:
-        if name == "cross_entropy":
-            yield name, rules.float_cross_entropy
-        else:
-            yield name, rules.float_by_keyword if name in table.WIDENS_AS_IT_READS else rules.float_function
-        yield name + "_", rules.float_in_place
+        widens = name in table.WIDENS_AS_IT_READS and overrides.owner not in (torch.sparse, torch.special)
+        yield name, _OWN_RULES.get(name, rules.float_by_keyword if widens else rules.float_function)
+        yield name + "_", rules.float_then_written if name in table.RUN_IN_PLACE else rules.float_in_place
     for name in overrides.promote:
-        if name in table.AUGMENTED_OPERATORS:
-            yield name, rules.promote_augmented
-        else:
+        if name not in table.AUGMENTED_OPERATORS:
             yield name, rules.promote_operator if name in table.OPERATORS_THAT_PROMOTE else rules.promote_function
     for name in overrides.promote_sequence:
         if name not in table.PROMOTES_SEQUENCES:
             yield name, rules.promote_function
     for name, message in overrides.banned:
         yield name, rules.banned(message)
-    if overrides.owner is torch.Tensor:
+    if overrides.owner in (torch, torch.Tensor):
         for name in overrides.to_half + overrides.promote:
             if name not in table.MIXES_IN_PLACE:
                 yield name + "_", rules.match_self
+
+
+def _unlisted_rules() -> Iterator[tuple[Any, str, Rule]]:
+    yield torch.Tensor, "__setitem__", rules.match_assigned
+    for name in table.ITERATIVE:
+        yield torch, name, rules.float_region
+    for name in table.NORMS_WITH_STATISTICS:
+        yield torch, name, rules.float_after_first
+    # These lack 16-bit kernels on a CPU only.
+    yield F, "avg_pool3d", rules.computed_in_float_on_cpu
+    yield torch, "rrelu", rules.computed_in_float_on_cpu
+    yield from ((owner, "rrelu_", rules.float_then_written) for owner in (torch, F))
+    # A parametrization is checked to keep its weight's dtype, and a matrix that is orthogonal in 16 bits is not.
+    for name in ("__init__", "right_inverse"):
+        yield parametrize.ParametrizationList, name, rules.uncast
+    yield parametrize, "register_parametrization", rules.uncast
+    yield parametrizations._Orthogonal, "forward", rules.float_region
+    yield parametrizations._SpectralNorm, "__init__", rules.uncast
+    yield checkpoint.CheckpointFunction, "forward", _REMEMBER_SECOND
+    for name in ("_checkpoint_without_reentrant", "_checkpoint_without_reentrant_generator"):
+        yield checkpoint, name, _REMEMBER_FIRST
 
 
 def _avoid_fused_transformers(undo: ExitStack) -> None:

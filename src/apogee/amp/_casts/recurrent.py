@@ -14,7 +14,7 @@ from apogee.amp._casts import table
 from apogee.amp._casts.convert import holds, log_cast
 from apogee.amp._casts.patching import wrap
 from apogee.amp._casts.rules import FLOAT, Function, half_kernel, name_of, standing_for
-from apogee.amp._casts.switch import switch, thread
+from apogee._runtime.casts import switch, thread
 
 
 def wrap_recurrent(undo: ExitStack) -> None:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from apogee._runtime.versions import TORCH
 from apogee.amp._casts.compilers import script_as
-from apogee.amp._casts.convert import call_cast, holds, is_covered, log_cast, rebuilt
-from apogee.amp._casts.switch import switch, thread
+from apogee.amp._casts.convert import call_cast, has_sparse, holds, is_covered, log_cast, rebuilt
+from apogee._runtime.casts import switch, thread
+from apogee.amp._casts.suspension import call_with
 
 Function = Callable[..., Any]
 Rule = Callable[[Function], Function]
@@ -82,13 +83,68 @@ def promote_operator(fn: Function) -> Function:
     return wrapper
 
 
-def promote_augmented(fn: Function) -> Function:
-    """`a += b` needs help only where `a` is the narrower one."""
-    promoted = promote_function(fn)
+def float_after_first(fn: Function) -> Function:
+    """A batch norm takes input of either dtype, as long as its weights and statistics are float32."""
+    name = name_of(fn)
+
+    @standing_for(fn)
+    def wrapper(input: Any, *args: Any, **kwargs: Any) -> Any:
+        if switch.on and not thread.suspended:
+            values = (*args, *kwargs.values()) if kwargs else args
+            if holds(values, switch.half) and holds((input, *values), FLOAT):
+                return call_cast(functools.partial(fn, input), args, kwargs, switch.half, FLOAT, name)
+        return fn(input, *args, **kwargs)
+
+    return wrapper
+
+
+def uncast(fn: Function) -> Function:
+    @standing_for(fn)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return call_with(True, fn, args, kwargs)
+
+    return wrapper
+
+
+def float_region(fn: Function) -> Function:
+    """The float32 rule for a function whose own Python code must not be cast either."""
+    return float_function(uncast(fn))
+
+
+def float_then_written(fn: Function) -> Function:
+    """An in-place function works on a float32 copy of a 16-bit tensor, which then gets the result."""
+    general = float_function(fn)
+
+    @standing_for(fn)
+    def wrapper(input: Any, *args: Any, **kwargs: Any) -> Any:
+        result = general(input, *args, **kwargs)
+        return result if result is input or result is NotImplemented else input.copy_(result)
+
+    return wrapper
+
+
+def float_power_in_place(fn: Function) -> Function:
+    """`a **= b` writes into a 16-bit `a`, and binds the name to the float32 result, which cannot overflow."""
+    general = float_function(fn)
 
     @standing_for(fn)
     def wrapper(self: Any, other: Any) -> Any:
-        return promoted(self, other) if self.dtype is switch.half else fn(self, other)
+        result = general(self, other)
+        if result is not self and result is not NotImplemented:
+            self.copy_(result)
+        return result
+
+    return wrapper
+
+
+def match_assigned(fn: Function) -> Function:
+    """`a[index] = b` wants equal dtypes if the index is a tensor."""
+    general = match_self(fn)
+
+    @standing_for(fn)
+    def wrapper(self: Any, index: Any, value: Any) -> Any:
+        is_mix = isinstance(value, Tensor) and value.dtype is not self.dtype
+        return general(self, index, value) if is_mix else fn(self, index, value)
 
     return wrapper
 
@@ -179,10 +235,21 @@ def banned(message: str) -> Rule:
 
 def half_kernel(fn: Function) -> Function:
     """The 16-bit rule for torch's own functions. Old torch lacks many of their 16-bit CPU kernels."""
-    return half_function(fn if TORCH >= (2, 5) else _computed_in_float_on_cpu(fn))
+    return half_function(fn if TORCH >= (2, 5) else computed_in_float_on_cpu(fn))
 
 
-def _computed_in_float_on_cpu(fn: Function) -> Function:
+def half_unless_sparse(fn: Function) -> Function:
+    """Torch's sparse products lack 16-bit kernels."""
+    narrow, wide = half_kernel(fn), float_function(fn)
+
+    @standing_for(fn)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return (wide if has_sparse(args) else narrow)(*args, **kwargs)
+
+    return wrapper
+
+
+def computed_in_float_on_cpu(fn: Function) -> Function:
     @standing_for(fn)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         applies = switch.on and not thread.suspended and "cpu" in switch.device_types and kwargs.get("out") is None
@@ -190,11 +257,8 @@ def _computed_in_float_on_cpu(fn: Function) -> Function:
         if not applies or first is None or first.is_cuda or first.dtype is not switch.half:
             return fn(*args, **kwargs)
         keywords = {key: _recast(value, switch.half, FLOAT) for key, value in kwargs.items()}
-        thread.suspended = True  # `fn` may call other wrappers, which would narrow the operands again
-        try:
-            return _recast(fn(*_recast(args, switch.half, FLOAT), **keywords), FLOAT, switch.half)
-        finally:
-            thread.suspended = False
+        # `fn` may call other wrappers, which would narrow the operands again.
+        return _recast(call_with(True, fn, _recast(args, switch.half, FLOAT), keywords), FLOAT, switch.half)
 
     return wrapper
 

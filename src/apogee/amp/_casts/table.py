@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any, NamedTuple
 
 import torch
+
+from apogee._runtime.versions import TORCH
 
 
 class Overrides(NamedTuple):
@@ -39,6 +42,23 @@ _BCE_MESSAGE = (
     "call `amp.register_float_function(torch, 'sigmoid')`. To compute the loss in float32 from 16-bit probabilities "
     "all the same, pass `allow_banned=True`."
 )
+# Beyond Apex's lists: other spellings of its float32 functions, those without 16-bit kernels, and those that refuse a mix.
+_ALSO_WIDENED = _names(
+    "square exp2 ldexp nansum std_mean var_mean cov corrcoef trace trapz trapezoid cumulative_trapezoid frobenius_norm",
+    "nuclear_norm cosine_similarity pairwise_distance cdist pdist quantile nanquantile histc histogram histogramdd",
+    "stft istft polar complex view_as_complex angle igamma igammac poisson binomial _standard_gamma _sample_dirichlet",
+    "cholesky cholesky_inverse cholesky_solve det logdet slogdet inverse pinverse geqrf orgqr ormqr qr svd eig symeig",
+    "lu lu_solve lu_unpack solve lstsq triangular_solve matrix_exp matrix_power matrix_rank vander",
+    "spmm dsmm smm hspmm hsmm sspaddmm saddmm",
+)
+_OTHER_ARITHMETIC = "sub subtract multiply divide true_divide not_equal greater greater_equal less less_equal"
+_ALSO_PROMOTED = _names(
+    "einsum tensordot inner vdot chain_matmul lerp heaviside allclose isclose meshgrid cartesian_prod",
+    "index_add index_copy index_put index_reduce put scatter scatter_add scatter_reduce masked_scatter",
+    "layer_norm group_norm grid_sampler grid_sampler_2d grid_sampler_3d embedding_bag",
+    _OTHER_ARITHMETIC,
+    "" if TORCH >= (2, 0) else "where searchsorted bucketize",
+)
 
 FUNCTIONAL = Overrides(
     torch.nn.functional,
@@ -46,6 +66,7 @@ FUNCTIONAL = Overrides(
     to_float=_names(
         "interpolate grid_sample softplus softmin log_softmax softmax gelu layer_norm group_norm rms_norm",
         "local_response_norm normalize cosine_similarity cross_entropy kl_div binary_cross_entropy_with_logits",
+        "pairwise_distance pdist linear_cross_entropy",
         *(loss + "_loss" for loss in _LOSSES),
     ),
     promote=["bilinear"],
@@ -58,8 +79,9 @@ TORCH_FUNCTIONS = Overrides(
     to_float=_names(
         "acos arccos asin arcsin cosh erfinv exp expm1 log log10 log2 reciprocal rsqrt sinh tan pow",
         "cumprod cumsum dist norm prod std sum var renorm",
+        *_ALSO_WIDENED,
     ),
-    promote=_names("addcdiv addcmul atan2 arctan2 cross bilinear dot add div mul equal", _COMPARISONS),
+    promote=_names("addcdiv addcmul atan2 arctan2 cross bilinear dot add div mul equal", _COMPARISONS, *_ALSO_PROMOTED),
     promote_sequence=["cat", "stack"],
     banned=[],
 )
@@ -71,7 +93,28 @@ TENSOR_METHODS = Overrides(
     promote_sequence=[],
     banned=[],
 )
-TABLE = (FUNCTIONAL, TORCH_FUNCTIONS, TENSOR_METHODS)
+
+
+def _whole_module(module: Any, promote: str = "", untouched: str = "") -> Overrides:
+    """Float32 for all its operators, those of later torches included."""
+    names = [name for name, value in vars(module).items() if inspect.isbuiltin(value) and not name.startswith("_")]
+    return Overrides(module, [], sorted(set(names) - {*_names(promote, untouched)}), _names(promote), [], [])
+
+
+TABLE = (
+    FUNCTIONAL,
+    TORCH_FUNCTIONS,
+    TENSOR_METHODS,
+    _whole_module(torch.linalg, promote="matmul multi_dot vecdot cross", untouched="diagonal"),
+    _whole_module(torch.fft, untouched="fftshift ifftshift fftfreq rfftfreq"),
+    _whole_module(torch.special),
+    Overrides(torch.sparse, [], _names("mm addmm sampled_addmm spsolve softmax log_softmax sum"), [], [], []),
+)
+
+RUN_IN_PLACE = set(_ALSO_WIDENED)  # the in-place forms of the other float32 functions are refused, as in Apex
+TAKE_SPARSE = set(_names("mm matmul __matmul__ addmm mv addmv bmm"))
+ITERATIVE = _names("lobpcg svd_lowrank pca_lowrank")  # under `torch`; their products must stay float32
+NORMS_WITH_STATISTICS = _names("batch_norm instance_norm")  # under `torch`
 
 RECURRENT_LAYERS = _names("rnn_tanh rnn_relu gru lstm")
 RECURRENT_CELLS = [name + "_cell" for name in RECURRENT_LAYERS]
@@ -79,6 +122,6 @@ RECURRENT_CELLS = [name + "_cell" for name in RECURRENT_LAYERS]
 # What torch does unaided, so that a wrapper can be cheaper or absent.
 OPERATORS_THAT_PROMOTE = {f"__{name}__" for name in _names(_ARITHMETIC, _COMPARISONS)}
 AUGMENTED_OPERATORS = {f"__{name}__" for name in _names(_AUGMENTED)}
-MIXES_IN_PLACE = set(_names("addcdiv addcmul atan2 arctan2 add div mul", _COMPARISONS))
+MIXES_IN_PLACE = set(_names("addcdiv addcmul atan2 arctan2 add div mul", _COMPARISONS, _OTHER_ARITHMETIC))
 PROMOTES_SEQUENCES = {"cat", "stack"}
 WIDENS_AS_IT_READS = {"softmax", "log_softmax", "sum"}

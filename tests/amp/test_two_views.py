@@ -1,0 +1,162 @@
+"""A weight and its master are two views of one thing, and an overflow costs only the steps that it spoiled."""
+
+import math
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+from apex import amp
+from apex.optimizers import FusedAdam, FusedSGD
+from apogee.amp._scaler import Check
+from support.amp_runs import Weights, backward, master_grads, scales, start, values
+from support.compare import BF16, F32
+from support.machine import needs_torch
+
+TINY = 2.0**-30  # no float16 holds it
+kinds = pytest.mark.parametrize("kind", [torch.optim.SGD, FusedSGD])
+
+
+def test_both_hold_the_same_float32_gradient(device):
+    model, optimizer = start(device, "O2", max_loss_scale=2.0**24)
+    backward(model(TINY), optimizer)
+    assert model.first.grad is next(amp.master_params(optimizer)).grad and values([model.first.grad]) == [TINY]
+    model.first.grad.detach_().zero_()  # as older programs clear it
+    assert master_grads(optimizer) == [0, None]
+
+
+def test_the_models_gradients_can_be_read_after_the_step_and_count_no_more(device):
+    model, optimizer = start(device, "O2")
+    for _ in range(2):
+        backward(model(1.0), optimizer)
+        optimizer.step()
+        assert (master_grads(optimizer), values([model.first.grad])) == ([None, None], [1])
+    optimizer.step()
+    assert values(model.parameters()) == [0.75, 1]
+
+
+@pytest.mark.parametrize("view", ["model", "master"])
+def test_an_assigned_gradient_counts(device, view):
+    model, optimizer = start(device, "O2")
+    backward(model(1.0, 1.0), optimizer)
+    first, second = model.parameters() if view == "model" else amp.master_params(optimizer)
+    first.grad, second.grad = torch.full_like(first, 4.0), None
+    optimizer.step()
+    assert values(model.parameters()) == [0.5, 1]
+
+
+@kinds
+@pytest.mark.parametrize("through", ["master", "data", "state_dict"])
+def test_a_forward_sees_a_write_to_a_master(device, kind, through):
+    model, optimizer = start(device, "O2", lambda params: kind(params, 0.125))
+    optimizer.zero_grad()
+    master = optimizer.param_groups[0]["params"][0]
+    with torch.no_grad():
+        {"master": master, "data": master.data, "state_dict": model.state_dict()["first"]}[through].fill_(3)
+    assert model(1.0).item() == 6
+
+
+def test_a_loss_from_stale_weights_is_refused():
+    model, optimizer = start("cpu", "O2")
+    optimizer.zero_grad()
+    with torch.no_grad():
+        next(amp.master_params(optimizer)).fill_(3)
+    with pytest.raises(RuntimeError, match="_master_params_to_model_params"):
+        backward(model.first.float().square().sum(), optimizer)
+    backward(model.first.float().square().sum(), optimizer)
+    assert master_grads(optimizer) == [6, None]
+
+
+def test_optimizers_that_share_a_weight_share_its_bits(device):
+    model = Weights().to(device)
+    optimizers = [kind(model.parameters(), 2.0**-14) for kind in (torch.optim.SGD, FusedSGD)]
+    amp.initialize(model, optimizers, opt_level="O2", loss_scale=8, verbosity=0)
+    backward(model(1.0), optimizers)
+    for optimizer in optimizers:
+        optimizer.step()
+    assert model.state_dict()["first"][0].item() == 1 - 2.0**-13
+
+
+def test_the_masters_follow_a_model_to_the_cpu_and_back(gpu):
+    model, optimizer = start(gpu, "O2", lambda params: FusedSGD(params, 2.0**-14))
+    for steps in (1, 2):
+        backward(model.to(gpu)(1.0), optimizer)
+        optimizer.step()
+        optimizer.zero_grad()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("APOGEE_BACKEND", "auto")
+            assert model.cpu().state_dict()["first"][0].item() == 1 - steps * 2.0**-14
+
+
+@needs_torch(2, 4)
+def test_a_model_compiles_while_it_holds_gradients():
+    torch._dynamo.reset()
+    model, optimizer = start("cpu", "O2", model=nn.Linear(1, 1))
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    for rows in (1, 2):
+        backward(compiled(torch.ones(rows, 1)).sum(), optimizer)
+    assert master_grads(optimizer) == [3, 3]
+
+
+def test_deinitialize_goes_on_in_float32_with_all_bits():
+    model, optimizer = start("cpu", "O2", lambda params: FusedAdam(params, 2.0**-14))
+    backward(model(1.0), optimizer)
+    optimizer.step()
+    optimizer.zero_grad()
+    amp.deinitialize()
+    assert optimizer.param_groups[0]["params"][0] is model.first and "step" not in vars(optimizer)
+    model.float()(1.0).backward()
+    optimizer.step()
+    assert (model.first.dtype, model.first[0].item()) == (F32, pytest.approx(1 - 2.0**-13, abs=1e-7))
+    model.zero_grad()
+    model.to(BF16)(1.0).backward()
+    assert model.first.grad.dtype is BF16
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_an_optimizer_that_the_overflow_never_reached_steps(device, level):
+    models = [Weights().to(device) for _ in range(2)]
+    optimizers = [torch.optim.SGD(model.parameters(), 0.125) for model in models]
+    amp.initialize(models, optimizers, opt_level=level, max_loss_scale=8, verbosity=0)
+    backward(models[0](math.inf), optimizers)
+    backward(models[0](1.0) + models[1](1.0), optimizers)
+    for optimizer in optimizers:
+        optimizer.step()
+    assert (values(model.first for model in models), scales()) == ([1, 0.875], [4])
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_an_overflow_that_was_clamped_still_skips(level):
+    model, optimizer = start("cpu", level)
+    backward(model(math.inf), optimizer)
+    nn.utils.clip_grad_value_(model.parameters(), 1.0)
+    optimizer.step()
+    assert values(model.parameters()) == [1, 1]
+
+
+def test_another_threads_block_hides_no_overflow(monkeypatch):
+    models = [Weights(), Weights()]
+    optimizers = [torch.optim.SGD(model.parameters(), 0.125) for model in models]
+    amp.initialize(models, optimizers, opt_level="O0", loss_scale="dynamic", verbosity=0)
+    other, found = threading.Thread(target=lambda: backward(models[1](1.0), optimizers[1])), Check.found
+
+    def after_the_other(check):
+        if other.ident is None:
+            other.start()
+            other.join()
+        return found(check)
+
+    monkeypatch.setattr(Check, "found", after_the_other)
+    backward(models[0](math.inf), optimizers[0])
+    for optimizer in optimizers:
+        optimizer.step()
+    assert values(model.first for model in models) == [1, 0.875]
+
+
+def test_a_step_inside_the_block_is_refused():
+    model, optimizer = start("cpu", "O1")
+    with pytest.raises(RuntimeError, match="Step after it"), amp.scale_loss(model(1.0), optimizer) as loss:
+        loss.backward()
+        optimizer.step()
+    assert values(model.parameters()) == [1, 1]
