@@ -71,6 +71,10 @@ class KeptGradients(abc.ABC):
     def multiply(self, factor: float) -> None:
         """Scale all gradients so far, reduced or not, but none that arrive later. It must not communicate."""
 
+    def multiply_for_backward(self, factor: float) -> None:
+        """The same as a block opens. Its backward may take place on the other ranks only."""
+        self.multiply(factor)
+
     @abc.abstractmethod
     def norm(self) -> float:
         """The norm of all gradients, or 0 without any. All ranks call it together, and get the same."""

@@ -182,13 +182,13 @@ class Kept(Gradients):
         self._kept, self.check_sees_all = kept, False
 
     def open(self, factor: float, carried: Container[int] | None, taken: Container[int]) -> None:
-        self._kept.multiply(factor)
+        self._kept.multiply_for_backward(factor)
 
     def put_back(self, factor: float, taken: Container[int]) -> None:
         self._kept.multiply(1 / factor)
 
     def multiply(self, factor: float, taken: Container[int]) -> None:
-        self._kept.multiply(factor)
+        self._kept.multiply_for_backward(factor)
 
     def unscale(self, new_factor: float, old_factor: float, check: Check, taken: Container[int]) -> list[Tensor]:
         self._kept.multiply(new_factor)
