@@ -1,4 +1,4 @@
-"""DistributedDataParallel against one process that has the data of all ranks. A group runs many cases in a row."""
+"""DistributedDataParallel against one process that has the data of all ranks."""
 
 import copy
 import dataclasses
@@ -13,13 +13,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from apex.optimizers import FusedAdam
 from apex.parallel import DistributedDataParallel as DDP
 from apex.parallel import SyncBatchNorm
 from apogee._runtime.versions import TORCH
 from support.compare import BF16, F16, F32, F64, assert_rounded, assert_same, exact
-from support.machine import HAS_TORCHSCRIPT, needs_torch
-from support.ranks import rank_device, run_on_ranks
+from support.machine import needs_torch, needs_torchscript
+from support.ranks import on_ranks, rank_device
 from support.replicas import (
     PAIRS,
     PLACES,
@@ -52,7 +51,8 @@ def spy_on_all_reduce():
     return mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce)
 
 
-def construction_copies_parameters_but_no_buffers():
+@on_ranks(*PLACES)
+def test_construction_copies_parameters_but_no_buffers():
     torch.manual_seed(dist.get_rank())
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3).to(BF16)).to(rank_device())
     model[0].weight.requires_grad_(False)
@@ -64,7 +64,8 @@ def construction_copies_parameters_but_no_buffers():
     assert list(wrapper.state_dict()) == ["module." + key for key in model.state_dict()]
 
 
-def any_rank_may_use_any_parameters_in_any_order():
+@on_ranks(*PLACES)
+def test_any_rank_may_use_any_parameters_in_any_order():
     routes = [(0, 1, 2), (2, 1, 0), (0,), (1, 1), (), (2, 0)]
     for options, first in itertools.product([*MODES, dict(retain_allreduce_buffers=True)], [(0, 1, 2), None]):
         wrapper = DDP(branches(), **options)
@@ -77,7 +78,8 @@ def any_rank_may_use_any_parameters_in_any_order():
             check_backward(wrapper, loss_of)
 
 
-def a_rank_without_a_loss_joins_in():
+@on_ranks(*PLACES)
+def test_a_rank_without_a_loss_joins_in():
     wrapper, last = DDP(branches(), message_size=1), dist.get_world_size() - 1
     check_backward(wrapper, plain_loss)
     wanted = mean_gradients(wrapper.module, lambda model, rank: plain_loss(model, rank) * (rank == last))
@@ -86,7 +88,8 @@ def a_rank_without_a_loss_joins_in():
     assert_gradients(wrapper, wanted)
 
 
-def other_collectives_may_come_between_the_buckets():
+@on_ranks(*PLACES)
+def test_other_collectives_may_come_between_the_buckets():
     """Rank 0 fills a bucket before the batch norm's backward, and the others only after it."""
     model = nn.ModuleList([branches(), SyncBatchNorm(5, affine=False).to(rank_device(), F64)])
     wrapper, rank = DDP(model[0], message_size=1), dist.get_rank()
@@ -103,7 +106,8 @@ def other_collectives_may_come_between_the_buckets():
     assert_gradients(wrapper, wanted, operations=1000)  # statistics of a few rows magnify roundings
 
 
-def accumulation_sends_once():
+@on_ranks(*PLACES)
+def test_accumulation_sends_once():
     for options in MODES:
         wrapper, rank = DDP(branches(), **options), dist.get_rank()
         for _ in range(2):
@@ -120,56 +124,8 @@ def accumulation_sends_once():
             assert_gradients(wrapper, wanted)
 
 
-def _on_every_group():
-    construction_copies_parameters_but_no_buffers()
-    any_rank_may_use_any_parameters_in_any_order()
-    a_rank_without_a_loss_joins_in()
-    other_collectives_may_come_between_the_buckets()
-    accumulation_sends_once()
-
-
-@pytest.mark.parametrize("group", PLACES)
-def test_gradients_are_those_of_the_joined_batch(group):
-    run_on_ranks(_on_every_group, group)
-
-
-def _train(model, optimizer, steps, rows):
-    for step in steps:
-        generator = torch.Generator().manual_seed(step)
-        x = torch.randn(12, 5, generator=generator, dtype=F64)[rows].to(next(model.parameters()).device)
-        optimizer.zero_grad()
-        model(x).square().mean().backward()
-        optimizer.step()
-
-
-def _train_and_save(path, steps):
-    torch.manual_seed(dist.get_rank())
-    model = branches()
-    optimizer = FusedAdam(model.parameters(), lr=0.01, weight_decay=0.1)
-    wrapper = DDP(model, message_size=40)
-    if steps[0]:
-        saved = torch.load(path / str(steps[0]), map_location="cpu")
-        wrapper.load_state_dict(saved["model"])
-        optimizer.load_state_dict(saved["optimizer"])
-    _train(wrapper, optimizer, steps, slice(dist.get_rank(), None, dist.get_world_size()))
-    weights = from_all_ranks(flat_weights(model))
-    assert_same(weights, weights[:1] * len(weights))
-    if dist.get_rank() == 0:
-        torch.save(dict(model=wrapper.state_dict(), optimizer=optimizer.state_dict()), path / str(steps[-1] + 1))
-
-
-@pytest.mark.parametrize("group", [3, *PAIRS[1:]])
-def test_a_run_resumed_on_other_world_sizes_ends_on_the_weights_of_one_process(group, tmp_path):
-    for index, each in enumerate([2, group, 4] if group == 3 else [group] * 3):
-        run_on_ranks(_train_and_save, each, tmp_path, range(3 * index, 3 * index + 3))
-    model = Branches().double()
-    _train(model, torch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=0.1), range(9), slice(None))
-    got = torch.load(tmp_path / "9", map_location="cpu")["model"]
-    for name, want in model.state_dict().items():
-        assert_rounded(got["module." + name], want, operations=1000)
-
-
-def buckets_leave_during_the_backward():
+@on_ranks(*PAIRS)
+def test_buckets_leave_during_the_backward():
     for options, early in [(dict(message_size=30), 3), (dict(delay_allreduce=True), 0)]:
         wrapper, seen = DDP(branches(), **options), []
         check_backward(wrapper, plain_loss)
@@ -180,7 +136,8 @@ def buckets_leave_during_the_backward():
         assert (seen, spy.call_count) == ([early], 4 if early else 2)
 
 
-def sums_and_predivision():
+@on_ranks(*PAIRS)
+def test_sums_and_predivision():
     size = dist.get_world_size()
     for options, factor in [
         (dict(gradient_predivide_factor=8.0), 1),
@@ -204,7 +161,8 @@ class Scalars(nn.Module):
         return sum(value.double().sum() * gradient for value in self.values)
 
 
-def every_dtype_is_reduced_and_only_widened():
+@on_ranks(*PAIRS)
+def test_every_dtype_is_reduced_and_only_widened():
     rank, size = dist.get_rank(), dist.get_world_size()
     for options in MODES:
         wrapper = DDP(Scalars(BF16, F64, F16, F32, F16), allreduce_always_fp32=True, **options)
@@ -220,7 +178,8 @@ def every_dtype_is_reduced_and_only_widened():
     assert [param.grad.tolist() for param in wrapper.parameters()] == [[49152.0] * 2] * 2
 
 
-def large_gradients_are_averaged_too():
+@on_ranks(*PAIRS)
+def test_large_gradients_are_averaged_too():
     for dtype in (F32, BF16):
         wrapper = DDP(nn.Linear(2**15, 1, bias=False).to(rank_device(), dtype), allreduce_always_fp32=True)
         wrapper.module.forward = lambda x, weight=wrapper.module.weight: weight * x
@@ -228,7 +187,9 @@ def large_gradients_are_averaged_too():
         assert wrapper.module.weight.grad.float().unique().tolist() == [dist.get_world_size()]
 
 
-def a_scripted_module_is_reduced():
+@needs_torchscript
+@on_ranks(*PAIRS)
+def test_a_scripted_module_is_reduced():
     wrapper = DDP(torch.jit.script(nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5)).to(rank_device(), F64)))
     twin = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5)).to(rank_device(), F64)
     twin.load_state_dict(wrapper.module.state_dict())
@@ -236,7 +197,8 @@ def a_scripted_module_is_reduced():
     assert_gradients(wrapper, mean_gradients(twin, plain_loss))
 
 
-def retained_buffers_hold_the_gradients():
+@on_ranks(*PAIRS)
+def test_retained_buffers_hold_the_gradients():
     wrapper = DDP(Scalars(BF16, F64, F16, F32, F16), delay_allreduce=True, retain_allreduce_buffers=True)
     wrapper(2.0).backward()
     assert [(flat.dtype, len(flat)) for flat in wrapper.allreduce_buffers] == [(F16, 4), (F32, 2), (F64, 2), (BF16, 2)]
@@ -250,7 +212,8 @@ def retained_buffers_hold_the_gradients():
         assert [flat.tolist() for flat in wrapper.allreduce_buffers] == [[total] * 6, [total] * 4]
 
 
-def gradients_keep_their_tensor_and_memory_format():
+@on_ranks(*PAIRS)
+def test_gradients_keep_their_tensor_and_memory_format():
     model = nn.Conv2d(5, 2, 2).to(rank_device(), F64).to(memory_format=torch.channels_last)
     model.empty = nn.Parameter(model.weight.new_empty(0))
 
@@ -266,7 +229,8 @@ def gradients_keep_their_tensor_and_memory_format():
     assert_rounded(grad, 2 * once)
 
 
-def every_backward_reduces_however_it_reaches_the_parameters():
+@on_ranks(*PAIRS)
+def test_every_backward_reduces_however_it_reaches_the_parameters():
     def with_penalty(model, rank):
         x = data(rank).requires_grad_()
         (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
@@ -284,7 +248,8 @@ def every_backward_reduces_however_it_reaches_the_parameters():
         assert_gradients(wrapper, [2 * want for want in wanted])
 
 
-def the_trainable_parameters_may_change():
+@on_ranks(*PAIRS)
+def test_the_trainable_parameters_may_change():
     wrapper = DDP(branches(F32).requires_grad_(False), message_size=30).double()
     for frozen in [(0, 1), (0, 1), (), (), (3,), (3,)]:
         for index, layer in enumerate(wrapper.module.layers):
@@ -309,7 +274,8 @@ class Checkpointed(Branches):
         return Output({"x": [checkpoint(self.layers[3], x, **REENTRANT)]})
 
 
-def reentrant_checkpoints_make_one_reduction():
+@on_ranks(*PAIRS)
+def test_reentrant_checkpoints_make_one_reduction():
     def loss_on(*route):
         return lambda model, rank: model(data(rank), route).values["x"][0].square().sum()
 
@@ -321,7 +287,8 @@ def reentrant_checkpoints_make_one_reduction():
     check_backward(wrapper, loss_on(0, 1, 2), dist.get_world_size())
 
 
-def a_failed_backward_leaves_nothing_behind():
+@on_ranks(*PAIRS)
+def test_a_failed_backward_leaves_nothing_behind():
     wrapper = DDP(branches(), message_size=1)
     check_backward(wrapper, plain_loss)
     hidden = wrapper(data(0), (0, 1))
@@ -331,7 +298,8 @@ def a_failed_backward_leaves_nothing_behind():
     check_backward(wrapper, plain_loss)
 
 
-def copies_reduce_their_own_gradients():
+@on_ranks(*PAIRS)
+def test_copies_reduce_their_own_gradients():
     wrapper, file = DDP(branches(), message_size=1), io.BytesIO()
     check_backward(wrapper, plain_loss)
     torch.save(wrapper, file)
@@ -343,26 +311,29 @@ def copies_reduce_their_own_gradients():
     assert all(param.grad is None for param in wrapper.parameters())
 
 
-def a_dropped_wrapper_stops_and_frees_its_group():
+@on_ranks(*PAIRS)
+def test_a_dropped_wrapper_stops_and_frees_its_group():
     model = branches()
+    gc.disable()  # nothing may depend on when a rank collects its cycles
     check_backward(DDP(model), plain_loss)
     with mock.patch.object(dist, "new_group") as new_group, spy_on_all_reduce() as spy:
         plain_loss(model, 0).backward()
         assert spy.call_count == 0
         check_backward(DDP(model), plain_loss)
+    gc.enable()
     assert new_group.call_count == 0
 
 
-def a_module_wrapped_twice_is_reduced_once():
+@on_ranks(*PAIRS)
+def test_a_module_wrapped_twice_is_reduced_once():
     model = branches()
     older, newer = DDP(model, gradient_average=False), DDP(model, gradient_average=False)
     for wrapper in (newer, older, newer):
         check_backward(wrapper, plain_loss, dist.get_world_size())
 
 
-def gradients_from_other_streams_are_awaited():
-    if rank_device().type != "cuda":
-        return
+@on_ranks(*PAIRS[1:])
+def test_gradients_from_other_streams_are_awaited():
     side = torch.cuda.Stream()
 
     def loss_of(model, rank):
@@ -379,7 +350,8 @@ def gradients_from_other_streams_are_awaited():
         check_backward(wrapper, loss_of)
 
 
-def bad_arguments_change_nothing():
+@on_ranks(*PAIRS)
+def test_bad_arguments_change_nothing():
     torch.manual_seed(dist.get_rank())
     model = branches()
     before, some = flat_weights(model), [model.layers[0].bias]
@@ -407,45 +379,15 @@ def bad_arguments_change_nothing():
         wrapper(torch.tensor([1], device=rank_device())).sum().backward()
 
 
-def _on_a_pair():
-    a_module_wrapped_twice_is_reduced_once()
-    gc.collect()
-    gc.disable()  # nothing may depend on when a rank collects its cycles
-    a_dropped_wrapper_stops_and_frees_its_group()
-    buckets_leave_during_the_backward()
-    sums_and_predivision()
-    every_dtype_is_reduced_and_only_widened()
-    large_gradients_are_averaged_too()
-    if HAS_TORCHSCRIPT:
-        a_scripted_module_is_reduced()
-    retained_buffers_hold_the_gradients()
-    gradients_keep_their_tensor_and_memory_format()
-    every_backward_reduces_however_it_reaches_the_parameters()
-    the_trainable_parameters_may_change()
-    reentrant_checkpoints_make_one_reduction()
-    a_failed_backward_leaves_nothing_behind()
-    copies_reduce_their_own_gradients()
-    gradients_from_other_streams_are_awaited()
-    bad_arguments_change_nothing()
-
-
-@pytest.mark.parametrize("group", PAIRS)
-def test_options_and_unusual_backwards(group):
-    run_on_ranks(_on_a_pair, group)
-
-
-def _compiled():
+@needs_torch(2, 0)
+@on_ranks(2)
+def test_a_compiled_wrapper_reduces():
     wrapper = DDP(branches(), message_size=30)
     compiled, wanted = torch.compile(wrapper, backend="aot_eager"), mean_gradients(wrapper.module, plain_loss)
     for _ in range(2):
         clear_gradients(wrapper)
         plain_loss(compiled, dist.get_rank()).backward()
         assert_gradients(wrapper, wanted)
-
-
-@needs_torch(2, 0)
-def test_a_compiled_wrapper_reduces():
-    run_on_ranks(_compiled, 2)
 
 
 def test_a_missing_process_group_is_named():

@@ -4,10 +4,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from apex.parallel import ReduceOp, Reducer
+from apex.parallel import DistributedDataParallel, ReduceOp, Reducer
 from apex.parallel import distributed as flat
 from support.compare import BF16, F16, F32, F64, assert_rounded, assert_same
-from support.ranks import rank_device, run_on_ranks
+from support.ranks import on_ranks, rank_device
 from support.replicas import PLACES, assert_gradients, branches, data, mean_gradients
 
 
@@ -17,7 +17,8 @@ def _tensors(value):
     return [tensors[0].t(), *tensors[1:], torch.full((4,), value, dtype=torch.int32, device=rank_device())[::2]]
 
 
-def _collectives():
+@on_ranks(*PLACES)
+def test_flat_collectives():
     rank, size = dist.get_rank(), dist.get_world_size()
     for call, arguments, want in [
         (dist.all_reduce, None, size),
@@ -34,11 +35,20 @@ def _collectives():
             flat.apply_flat_dist_call([tensor], dist.all_reduce, (ReduceOp.SUM, pair))
             assert tensor.item() == 0.5
 
+
+@on_ranks(*PLACES)
+def test_a_reducer_averages_nested_tensors():
+    rank, size = dist.get_rank(), dist.get_world_size()
     first, second = data(rank), data(rank, 1)
     reducer = Reducer([(first, "text", None), {"key": second}])
     assert reducer.module is None and reducer.reduce() is None
     for step, got in enumerate([first, second]):
         assert_rounded(got, sum(data(each, step) for each in range(size)).cpu() / size)
+
+
+@on_ranks(*PLACES)
+def test_a_reducer_averages_a_modules_gradients():
+    rank = dist.get_rank()
 
     def loss_of(model, rank):
         return model(data(rank), (0, 1 + rank % 2)).sum()
@@ -51,9 +61,16 @@ def _collectives():
     assert_gradients(reducer.module, wanted)
 
 
-@pytest.mark.parametrize("group", PLACES)
-def test_collectives(group):
-    run_on_ranks(_collectives, group)
+@on_ranks(*PLACES)
+def test_a_mean_that_fits_float16_is_finite(device):
+    model = torch.nn.Linear(1, 1, bias=False).to(device, F16)
+    reducer, tensor = Reducer(model), torch.full((1, 1), 49152.0, dtype=F16, device=device)
+    model.weight.grad = tensor.clone()
+    reducer.reduce()
+    Reducer([tensor]).reduce()
+    wrapper = DistributedDataParallel(torch.nn.Linear(1, 1, bias=False).to(device, F16))
+    (wrapper.module.weight.float() * 49152).sum().backward()
+    assert [each.item() for each in (model.weight.grad, tensor, wrapper.module.weight.grad)] == [49152] * 3
 
 
 def test_splitting_keeps_every_tensor():

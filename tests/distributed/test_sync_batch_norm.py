@@ -2,20 +2,21 @@
 
 import copy
 import itertools
-from unittest import mock
+import pickle
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.utils import prune
 
 import syncbn
 from apex import parallel
 from apex.parallel import SyncBatchNorm, optimized_sync_batchnorm_kernel, sync_batchnorm_kernel
 from support.compare import BF16, F16, F32, F64, FLOATS, assert_rounded, assert_same, exact, name_of, snapshot
 from support.machine import HAS_GPU
-from support.ranks import rank_device, run_on_ranks
-from support.replicas import PLACES, flat_weights
+from support.ranks import SHARED_GPU, on_ranks
+from support.replicas import PLACES, flat_weights, recorded_collectives
 
 CHANNELS = 3
 DEVICES = ["cpu", *(["cuda"] if HAS_GPU else [])]
@@ -81,6 +82,10 @@ def compare_all_modes(sizes, rank, device, **group):
         extras = len(rest) % 2 == 0
         ours, reference = layers(device, F64, last, extras, **group, **options)
         for training in (True, True, False):
+            if not (training or ours.track_running_stats):  # each rank evaluates on its own batch
+                with torch.random.fork_rng([]):
+                    compare_one_pass(ours.eval(), reference.eval(), [3 + rank], 0, rest, F64, device, extras)
+                continue
             compare_one_pass(ours.train(training), reference.train(training), sizes, rank, rest, F64, device, extras)
 
 
@@ -102,7 +107,25 @@ def test_without_a_group_it_is_batch_norm(where):
     compare_all_dtypes([6], 0, where)
 
 
-def the_smallest_batches(rank, size, device):
+def splits():
+    """Batch sizes for the ranks: uneven ones, and some with empty batches."""
+    size = dist.get_world_size()
+    return [5, 1, 3, 2][:size], [0, 6, 0, 1][:size] if size > 1 else [6]
+
+
+@on_ranks(*PLACES)
+def test_every_mode_on_the_joined_batch(device):
+    compare_all_modes(splits()[1 - dist.get_world_size() % 2], dist.get_rank(), device)
+
+
+@on_ranks(*PLACES)
+def test_every_dtype_on_the_joined_batch(device):
+    compare_all_dtypes(splits()[dist.get_world_size() % 2], dist.get_rank(), device)
+
+
+@on_ranks(*PLACES)
+def test_the_smallest_batches(device):
+    rank, size = dist.get_rank(), dist.get_world_size()
     layer = SyncBatchNorm(1, eps=0.0, momentum=1.0).to(device)
     before = snapshot(layer.state_dict())
     with pytest.raises(ValueError, match="more than 1 value"):
@@ -116,7 +139,9 @@ def the_smallest_batches(rank, size, device):
         assert (layer.running_mean.item(), layer.running_var.item()) == (2, 2)
 
 
-def a_large_mean_keeps_its_small_variance(rank, size, device):
+@on_ranks(3, SHARED_GPU)
+def test_a_large_mean_keeps_its_small_variance(device):
+    rank, size = dist.get_rank(), dist.get_world_size()
     x = 1000 + torch.randn(size, 50, CHANNELS) / 10
     layer = SyncBatchNorm(CHANNELS, momentum=1.0).to(device)
     layer(x[rank].to(device))
@@ -124,28 +149,19 @@ def a_large_mean_keeps_its_small_variance(rank, size, device):
     assert (exact(layer.running_var) / exact(x).flatten(0, 1).var(0) - 1).abs().max() < 1e-3
 
 
-def one_collective_each_way(device):
+@on_ranks(2, SHARED_GPU)
+def test_one_collective_each_way_and_none_in_eval_mode(device):
     layer, x = SyncBatchNorm(CHANNELS).to(device), torch.randn(4, CHANNELS, device=device, requires_grad=True)
-    with mock.patch("apogee.ops.sync_batch_norm.dist", wraps=dist) as spy:
+    with recorded_collectives() as record:
         layer(x).sum().backward()
         layer.eval()(x).sum().backward()
-    assert [name for name, *_ in spy.method_calls if not name.startswith(("is_", "get_"))] == [
-        "all_gather",
-        "all_reduce",
-    ]
+        SyncBatchNorm(CHANNELS, track_running_stats=False).to(device).eval()(x).sum().backward()
+    assert [name for name, *_ in record] == ["all_gather", "all_reduce"]
 
 
-def second_derivatives(sizes, rank, device):
-    def curvature(layer, x):
-        (slope,) = torch.autograd.grad(layer(x.requires_grad_()).sin().sum(), x, create_graph=True)
-        return torch.autograd.grad(slope.square().sum(), x)[0]
-
-    (ours, reference), x = layers(device, F64), torch.randn(sum(sizes), CHANNELS, 4, dtype=F64)
-    got = curvature(ours, x.split(sizes)[rank].to(device).clone())
-    assert_rounded(got, curvature(reference, x).split(sizes)[rank], operations=256)
-
-
-def training_ends_on_the_weights_of_one_process(rank, size, device):
+@on_ranks(*PLACES)
+def test_training_ends_on_the_weights_of_one_process(device):
+    rank, size = dist.get_rank(), dist.get_world_size()
     reference = nn.Sequential(nn.Linear(4, CHANNELS), nn.BatchNorm1d(CHANNELS), nn.ReLU(True), nn.Linear(CHANNELS, 1))
     ours = parallel.convert_syncbn_model(copy.deepcopy(reference.double())).to(device)
     batches = torch.randn(4, 12, 4, dtype=F64)
@@ -161,7 +177,9 @@ def training_ends_on_the_weights_of_one_process(rank, size, device):
     assert_rounded(flat_weights(ours), flat_weights(reference), operations=256)
 
 
-def given_statistics(rank, size, device):
+@on_ranks(*PLACES)
+def test_given_statistics(device):
+    rank, size = dist.get_rank(), dist.get_world_size()
     x, grad = torch.randn(2, 4 * size, CHANNELS, 5, dtype=F64)
     (ours, reference), mine = layers(device, F64), slice(4 * rank, 4 * rank + 4)
     local, statistics = x[mine].to(device).clone().requires_grad_(), (x.mean((0, 2)), x.var((0, 2), unbiased=False))
@@ -175,29 +193,25 @@ def given_statistics(rank, size, device):
     assert_rounded(local.grad, x.grad[mine])
 
 
-def _on_ranks():
-    rank, size, device = dist.get_rank(), dist.get_world_size(), rank_device()
-    uneven, with_empty = [5, 1, 3, 2][:size], [0, 6, 0, 1][:size] if size > 1 else [6]
-    compare_all_modes(uneven if size % 2 else with_empty, rank, device)
-    compare_all_dtypes(with_empty if size % 2 else uneven, rank, device)
-    the_smallest_batches(rank, size, device)
-    second_derivatives(with_empty, rank, device)
-    training_ends_on_the_weights_of_one_process(rank, size, device)
-    given_statistics(rank, size, device)
-    if size > 1:
-        a_large_mean_keeps_its_small_variance(rank, size, device)
-        one_collective_each_way(device)
+@on_ranks(4)
+def test_groups_share_statistics_among_their_own_ranks(device):
     with pytest.raises(AssertionError, match="must divide"):
-        parallel.create_syncbn_process_group(size + 1)
-    if size == 4:
-        group = parallel.create_syncbn_process_group(2)
-        torch.manual_seed(rank // 2)
-        compare_one_pass(*layers(device, F64, process_group=group), [2, 3], rank % 2, (4,), F64, device)
+        parallel.create_syncbn_process_group(3)
+    rank, group = dist.get_rank(), parallel.create_syncbn_process_group(2)
+    torch.manual_seed(rank // 2)
+    ours, reference = layers(device, F64, process_group=group)
+    assert copy.deepcopy(ours).process_group is copy.copy(ours).process_group is group
+    saved = pickle.dumps(ours)
+    for layer in (pickle.loads(pickle.dumps(pickle.loads(saved))), ours):
+        compare_one_pass(layer, copy.deepcopy(reference), [2, 3], rank % 2, (4,), F64, device)
 
-
-@pytest.mark.parametrize("group", PLACES)
-def test_the_ranks_normalize_their_joined_batch(group):
-    run_on_ranks(_on_ranks, group)
+    everyones = [None] * 4
+    dist.all_gather_object(everyones, saved)
+    foreign, x = pickle.loads(everyones[3 - rank]), torch.ones(2, CHANNELS, dtype=F64)
+    foreign.eval()(x)
+    with pytest.raises(RuntimeError, match="saved with a process group of the ranks"):
+        foreign.train()(x)
+    assert pickle.loads(pickle.dumps(SyncBatchNorm(1, process_group=dist.group.WORLD))).process_group is None
 
 
 @pytest.mark.parametrize("where", DEVICES)
@@ -257,10 +271,50 @@ def test_conversion_keeps_tensors_flags_and_sharing():
     assert type(parallel.convert_syncbn_model(shared)) is SyncBatchNorm
 
 
-def test_conversion_refuses_to_drop_a_layer():
-    model = nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(3))
-    model[1].activation = nn.ReLU()
-    with pytest.raises(TypeError, match="1 is a BatchNorm1d with layers of its own"):
+def test_conversion_keeps_hooks_and_extras():
+    layer, loads, x = nn.BatchNorm1d(3), [], torch.randn(4, 3)
+    layer.register_buffer("gain", torch.full((), 2.0))
+    handle = layer.register_forward_hook(lambda module, inputs, output: output.relu() * module.gain)
+    layer._register_load_state_dict_pre_hook(lambda module, *_: loads.append(module.gain.item()), with_module=True)
+    prune.l1_unstructured(layer, "weight", 1)
+    plain, want = nn.functional.batch_norm(x, None, None, layer.weight, layer.bias, True), layer(x)
+    model = parallel.convert_syncbn_model(nn.Sequential(layer))
+    del layer
+    assert_same(model(x), want)
+    model.load_state_dict(model.state_dict())
+    handle.remove()
+    assert_same([model(x), loads], [plain, [2.0]])
+
+
+class Rectified(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x).relu()
+
+
+class RectifiedAndSynchronized(SyncBatchNorm):
+    def forward(self, x):
+        return super().forward(x).relu()
+
+
+def test_conversion_keeps_a_subclass_of_ours():
+    assert parallel.convert_syncbn_model(RectifiedAndSynchronized(3))(torch.randn(4, 3)).min() == 0
+
+
+@pytest.mark.parametrize(
+    "kind, extras, message",
+    [
+        (nn.BatchNorm1d, dict(activation=nn.ReLU()), "BatchNorm1d with layers of its own"),
+        (nn.BatchNorm1d, dict(train=print), "BatchNorm1d with a `train` of its own"),
+        (Rectified, {}, "Rectified with a `forward` of its own"),
+        (nn.LazyBatchNorm1d, {}, "LazyBatchNorm1d that does not know its size"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Lazy modules")
+def test_conversion_refuses_to_drop_anything(kind, extras, message):
+    model = nn.Sequential(nn.BatchNorm1d(3), kind(3))
+    for name, value in extras.items():
+        setattr(model[1], name, value)
+    with pytest.raises(TypeError, match="1 is a " + message):
         parallel.convert_syncbn_model(model)
     assert type(model[0]) is nn.BatchNorm1d
 

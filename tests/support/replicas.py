@@ -1,6 +1,8 @@
 """A small model, each rank's data, and the gradients that one process computes for all ranks in float64."""
 
+import contextlib
 import copy
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -66,3 +68,22 @@ def from_all_ranks(tensor):
 
 def flat_weights(model):
     return torch.cat([param.detach().double().flatten() for param in model.parameters()])
+
+
+@contextlib.contextmanager
+def recorded_collectives():
+    """A list of the block's collectives on any group, each as its name and its last tensor's size."""
+    record = []
+
+    def noting(name):
+        real = getattr(dist, name)
+
+        def call(*args, **kwargs):
+            record.append((name, [each.numel() for each in args if torch.is_tensor(each)][-1]))
+            return real(*args, **kwargs)
+
+        return call
+
+    names = [name for name in dir(dist) if name.lstrip("_").startswith(("all_", "reduce_scatter"))]
+    with mock.patch.multiple(dist, **{name: noting(name) for name in names if "object" not in name}):
+        yield record

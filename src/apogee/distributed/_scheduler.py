@@ -92,12 +92,12 @@ class Scheduler(abc.ABC):
         """Let the first backward overlap, unless a collective from now on suggests that it has some too."""
         self._quiet_at = Traffic(self.group, self.device).count()
 
-    def reduce_now(self) -> None:
+    def reduce_now(self, reports: bool = True) -> None:
         """A round outside a backward. It matches one that the other ranks run inside theirs."""
         with self._lock:
             self.recover()
             self._round = self._start()
-            self._finish()
+            self._finish(reports)
 
     def recover(self) -> None:
         """Clear away a backward that failed. Its buckets cannot be called back, so all ranks must have failed alike."""
@@ -156,7 +156,7 @@ class Scheduler(abc.ABC):
         traffic = Traffic(self.group, self.device)
         return Round(guess, self.in_flight, traffic.count() == self._quiet_at and not self._yields, Notes(traffic))
 
-    def _finish(self) -> None:
+    def _finish(self, reports: bool = True) -> None:
         running, backward, self._backward = self._round, self._backward, None
         assert running is not None
         with torch.no_grad(), contextlib.nullcontext() if backward is None else backward.in_turn():
@@ -173,9 +173,10 @@ class Scheduler(abc.ABC):
             self.receive(running.drain(), is_complete=True)
             self._round, self._rounds = None, self._rounds + 1
             if lesson is not None and not lesson.repeated.isdisjoint(running.schedule.buckets_of):
-                self.reduce_now()  # for what may have come after its bucket had left
+                self.reduce_now(reports)  # for what may have come after its bucket had left
                 return
-        unreduced.reduced(self._params)
+        if reports:
+            unreduced.reduced(self._params)
 
     def _learn(self, lesson: Lesson) -> None:
         self._lessons += 1

@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from apogee._ops.batch_norm import ALONE, Running, batch_norm
 from apogee._runtime.collectives import live_groups
@@ -116,8 +117,7 @@ def convert_syncbn_model(module: nn.Module, process_group: Any = None, channel_l
     """
     replacements: dict[int, nn.Module] = {}
     for name, layer in module.named_modules():
-        kind = getattr(layer, "cls_to_become", None) or type(layer)
-        if isinstance(kind, type) and issubclass(kind, _BatchNorm):
+        if isinstance(layer, _BatchNorm):
             obstacle = _obstacle(layer)
             if obstacle is not None:
                 raise TypeError(f"{name or 'The module'} is a {type(layer).__name__} {obstacle}")
@@ -130,7 +130,7 @@ def convert_syncbn_model(module: nn.Module, process_group: Any = None, channel_l
 
 
 def _obstacle(layer: nn.Module) -> str | None:
-    if not isinstance(layer, _BatchNorm):
+    if isinstance(layer, LazyModuleMixin):
         return "that does not know its size yet. Run one batch through the model before converting it."
     lost = ", which a SyncBatchNorm would leave out. Derive it from SyncBatchNorm, or convert only the other layers."
     is_ours = isinstance(layer, SyncBatchNorm)

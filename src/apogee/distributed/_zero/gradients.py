@@ -58,6 +58,7 @@ class Gradients(Scheduler, gradient_owners.Owner, unreduced.KeptGradients):
         self._buffer_versions: list[int] = []
         self._known_norm: tuple[Tensor, Tensor] | None = None  # and the scale that it was measured with
         self._due, self._is_scaled, self._is_replaced = True, False, False
+        self._scale_awaits_round = False  # it is also for what the other ranks have yet to send
         self._leave = weakref.finalize(self, _remove_placeholders, layout.slots)
         self._leave.atexit = False
 
@@ -110,8 +111,11 @@ class Gradients(Scheduler, gradient_owners.Owner, unreduced.KeptGradients):
         if self.greedy:
             self.place_rest()
         if not self.reduces():
-            self._due = True
-            unreduced.left_local(slot.param for slot in self._layout.slots.values())
+            self._expect_local()
+
+    def _expect_local(self) -> None:
+        self._due = True
+        unreduced.left_local(slot.param for slot in self._layout.slots.values())
 
     def on_gradient(self, param: Tensor, backward: Backward, is_reduced: bool) -> None:
         slot = self._layout.slots[id(param)]
@@ -127,7 +131,8 @@ class Gradients(Scheduler, gradient_owners.Owner, unreduced.KeptGradients):
 
     def trainable(self) -> Sequence[Tensor]:
         self.place_rest()
-        self._apply_scale()
+        if not self._scale_awaits_round:
+            self._apply_scale()
         slots = self._layout.slots.values()
         forms: list[object] = [slot.param.requires_grad and slot.param.dtype for slot in slots]
         if forms != self._forms:
@@ -145,7 +150,7 @@ class Gradients(Scheduler, gradient_owners.Owner, unreduced.KeptGradients):
         def full_after(bucket: Bucket) -> int:
             return max((place.get(id(param), len(place)) for param in bucket.params), default=len(place))
 
-        return sorted(self._buckets[::-1], key=full_after)
+        return sorted(self._buckets, key=full_after, reverse=True)[::-1]
 
     def send(self, bucket: ReduceScatter) -> None:
         for slot, _ in bucket.state.members:
@@ -168,10 +173,11 @@ class Gradients(Scheduler, gradient_owners.Owner, unreduced.KeptGradients):
         for slot in self._layout.slots.values():
             if not slot.fragments:
                 self._take(slot)
-        self._due, self.were_used = any(bucket.pieces for bucket in buckets), False
+        self._due = any(bucket.pieces for bucket in buckets)
+        self.were_used = self._scale_awaits_round = False
         self._buffer_versions = self._versions()
 
-    def sync(self) -> None:
+    def sync(self, reports: bool = True) -> None:
         """Reduce all that is not reduced yet."""
         if self._is_replaced:
             raise RuntimeError(
@@ -179,7 +185,7 @@ class Gradients(Scheduler, gradient_owners.Owner, unreduced.KeptGradients):
             )
         self._take_all()
         if self._due or self._buffer_versions != self._versions():
-            self.reduce_now()
+            self.reduce_now(reports)
 
     def _versions(self) -> list[int]:
         """These reveal a write through `grad_buffer_view`."""
@@ -219,7 +225,7 @@ class Gradients(Scheduler, gradient_owners.Owner, unreduced.KeptGradients):
         else:
             is_gone = grad is None or (replaces and not self._is_in_buffer(slot, grad))
         if is_gone:
-            self._due, slot.has_gradient = True, type(grad) is Placeholder
+            self._due, self._scale_awaits_round, slot.has_gradient = True, False, type(grad) is Placeholder
             for fragment in slot.fragments:
                 self._buckets[fragment.bucket_id].drop(slot, fragment)
 
@@ -278,7 +284,14 @@ class Gradients(Scheduler, gradient_owners.Owner, unreduced.KeptGradients):
             if bucket.pieces:
                 bucket.flush()
         self.scale *= factor.to(self.device).reshape(()) if isinstance(factor, Tensor) else factor
-        self._is_scaled = True
+        self._is_scaled, self._scale_awaits_round = True, self._due
+
+    def multiply_for_backward(self, factor: float) -> None:
+        self.multiply(factor)
+        self._apply_scale()
+        self._due = True
+        if not self.reduces():
+            self._expect_local()
 
     def _apply_scale(self) -> None:
         """Before more gradients come, which the scale is not for."""
@@ -306,6 +319,7 @@ class Gradients(Scheduler, gradient_owners.Owner, unreduced.KeptGradients):
 
     @torch.no_grad()
     def norm(self) -> float:
+        self.sync(reports=False)  # amp is asking, and would count an overflow twice
         return float(self.norm_of_all())
 
     def _covers_all(self, params: Sequence[Tensor]) -> bool:

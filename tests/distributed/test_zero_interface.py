@@ -9,10 +9,12 @@ import torch.distributed as dist
 
 from apex.parallel import DistributedDataParallel
 from support.compare import BF16, F16, F32, F64, assert_same
-from zero_checks.common import SMALL, DistributedFusedAdam, build, loss_for, make_params, step_and_compare, train
+from support.ranks import SOME_GROUPS, on_ranks
+from support.zero import SMALL, DistributedFusedAdam, build, loss_for, make_params, step_and_compare, train
 
 
-def check_new_parameters_come_from_rank_0(device):
+@on_ranks(*SOME_GROUPS)
+def test_new_parameters_come_from_rank_0(device):
     dtypes = [F16, BF16, F32, F32, F64, F32]
     params = make_params(device, dtypes, seed=dist.get_rank())
     optimizer = DistributedFusedAdam(params[:2], betas=(0.5, 0.75), bucket_cap_mb=1.7e-5, contiguous_grad_buffer=True)
@@ -23,7 +25,8 @@ def check_new_parameters_come_from_rank_0(device):
     train(optimizer, [1])
 
 
-def check_masters_are_taken_at_first_use(device):
+@on_ranks(*SOME_GROUPS)
+def test_masters_are_taken_at_first_use(device):
     params = make_params(device)
     optimizer = build(params, lr=0.0)
     with torch.no_grad():
@@ -32,7 +35,8 @@ def check_masters_are_taken_at_first_use(device):
     assert bool((params[1] == 5).all())
 
 
-def check_the_layout(device):
+@on_ranks(*SOME_GROUPS)
+def test_the_layout(device):
     size, rank = dist.get_world_size(), dist.get_rank()
     first, second, third = make_params(device, shapes=[(5,), (64 * size,), (40,)])
     optimizer = DistributedFusedAdam([third, first, second], bucket_cap_mb=(size * 256 + 100) / 2**20)
@@ -50,7 +54,8 @@ def check_the_layout(device):
     assert "bucket_cap_mb" in repr(optimizer) and "weight_decay" in repr(optimizer)
 
 
-def check_each_rank_holds_its_share_and_at_most_a_bucket_more(device):
+@on_ranks(*SOME_GROUPS)
+def test_each_rank_holds_its_share_and_at_most_a_bucket_more(device):
     params = make_params(device, shapes=[(64, 50), (3200,), (1,)])
     optimizer = build(params)
     with warnings.catch_warnings():
@@ -64,7 +69,8 @@ def check_each_rank_holds_its_share_and_at_most_a_bucket_more(device):
         build(params, bucket_cap_mb=1.0).init_params()
 
 
-def check_buckets_are_sent_while_backward_runs(device):
+@on_ranks(*SOME_GROUPS)
+def test_buckets_are_sent_while_backward_runs(device):
     params = make_params(device, shapes=[(384,)] * 4)
     optimizer = DistributedFusedAdam(params, bucket_cap_mb=384 * 4 / 2**20)
     optimizer.init_params(params[::-1])  # the first guess at the order is then the worst
@@ -83,7 +89,8 @@ def check_buckets_are_sent_while_backward_runs(device):
     assert events == ["layer", "send"] * 4
 
 
-def check_the_newest_optimizer_gets_the_gradients(device):
+@on_ranks(*SOME_GROUPS)
+def test_the_newest_optimizer_gets_the_gradients(device):
     params = make_params(device)
     old, new = build(params), build(params)
     train(new, [0])
@@ -95,7 +102,8 @@ def check_the_newest_optimizer_gets_the_gradients(device):
     assert params[1].grad is not None
 
 
-def check_a_wrapped_model_is_refused(device):
+@on_ranks(*SOME_GROUPS)
+def test_a_wrapped_model_is_refused(device):
     model, inputs = torch.nn.Linear(3, 2).to(device), torch.ones(3, device=device)
     wrapper = DistributedDataParallel(model)
     optimizer = DistributedFusedAdam(model.parameters(), bucket_cap_mb=SMALL)
@@ -107,7 +115,8 @@ def check_a_wrapped_model_is_refused(device):
     step_and_compare(optimizer, [torch.ones(param.shape, dtype=F64) for param in model.parameters()])
 
 
-def check_bad_arguments_change_nothing(device):
+@on_ranks(*SOME_GROUPS)
+def test_bad_arguments_change_nothing(device):
     params = make_params(device, seed=dist.get_rank())
     remainders = dict(store_params=False, store_param_remainders=True, param_sync_dtype=BF16)
     for error, message, options in [
@@ -136,7 +145,8 @@ def check_bad_arguments_change_nothing(device):
     assert_same(params, make_params(device, seed=dist.get_rank()))
 
 
-def check_bad_calls_change_nothing(device):
+@on_ranks(*SOME_GROUPS)
+def test_bad_calls_change_nothing(device):
     params = make_params(device)
     optimizer, foreign = build(params), torch.ones(1, dtype=torch.int64)
     for error, message, call in [

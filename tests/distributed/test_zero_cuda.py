@@ -6,13 +6,14 @@ import torch
 from support import formulas
 from support.compare import assert_same
 from support.machine import grad_scaler
-from zero_checks.common import build, local_grads, make_params, step_and_compare, train
+from support.ranks import NCCL, on_ranks
+from support.zero import build, local_grads, make_params, step_and_compare, train
 
 
-def iteration_in_a_graph(gpu, contiguous):
-    params = make_params(gpu)
+def iteration_in_a_graph(device, contiguous):
+    params = make_params(device)
     optimizer = build(params, capturable=True, contiguous_param_buffer=contiguous, contiguous_grad_buffer=contiguous)
-    scaler = grad_scaler(gpu, init_scale=8.0)
+    scaler = grad_scaler(device, init_scale=8.0)
     inputs = [torch.ones_like(param) for param in params]
 
     def iteration():
@@ -45,8 +46,9 @@ def iteration_in_a_graph(gpu, contiguous):
     graph.reset()  # NCCL waits for its graphs when the group is destroyed
 
 
-def check_the_host_never_waits_for_the_gpu(gpu):
-    params = make_params(gpu)
+@on_ranks(NCCL)
+def test_the_host_never_waits_for_the_gpu(device):
+    params = make_params(device)
     optimizer = build(params)
     train(optimizer, [0])
     torch.cuda.set_sync_debug_mode("error")
@@ -60,8 +62,9 @@ def check_the_host_never_waits_for_the_gpu(gpu):
     assert norm.item() == pytest.approx(sum(param.numel() for param in params) ** 0.5)
 
 
-def check_gradients_from_several_streams(gpu):
-    params = make_params(gpu)
+@on_ranks(NCCL)
+def test_gradients_from_several_streams(device):
+    params = make_params(device)
     optimizer, streams = build(params, bucket_cap_mb=1.0), [torch.cuda.Stream() for _ in params]
     for seed in range(2):
         grads = local_grads(params, seed)
@@ -78,6 +81,7 @@ def check_gradients_from_several_streams(gpu):
         step_and_compare(optimizer, grads)
 
 
-def check_an_iteration_in_a_cuda_graph(gpu):
+@on_ranks(NCCL)
+def test_an_iteration_in_a_cuda_graph(device):
     for contiguous in (False, True):
-        iteration_in_a_graph(gpu, contiguous)
+        iteration_in_a_graph(device, contiguous)

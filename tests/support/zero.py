@@ -1,27 +1,33 @@
 """Parameters whose gradients are known exactly, and Adam in float64 beside them."""
 
-import warnings
+import io
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from apex.contrib.optimizers.distributed_fused_adam import DistributedFusedAdam
+from apogee._runtime.versions import TORCH
 from support import formulas
-from support.compare import F32, assert_rounded, assert_same, exact
+from support.compare import BF16, F32, assert_rounded, assert_same, exact
 
 SHAPES = [(7,), (13, 31), (0,), (), (2, 3, 4, 5), (64,)]
+REMAINDERS = dict(store_params=False, store_param_remainders=True, param_sync_dtype=BF16)
 SMALL = 2**-10  # a bucket of 256 float32s
 KEYS = ("param", "exp_avg", "exp_avg_sq")
 
 
-def checks_in(module):
-    return [value for name, value in vars(module).items() if name.startswith("check_")]
+def through_a_file(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, **(dict(weights_only=True) if TORCH >= (2, 1) else {}))
 
 
-def quietly(function, *args):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*Consider decreasing|GradScaler is going to stop")
-        function(*args)
+def nearest_bfloat16(master, param):
+    """Ties go away from zero, as the remainder is signed."""
+    bits = master.numpy().view(np.uint32).astype(np.int64)
+    return torch.tensor(np.array((bits + 0x8000) // 65536 * 65536, np.uint32).view(np.float32)).to(param.dtype)
 
 
 def make_params(device, dtypes=F32, shapes=SHAPES, seed=0):

@@ -1,13 +1,17 @@
 """A real model on several ranks, beside one process that trains on the joined batch in float64."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from apogee.distributed._zero.team import Team
 from support.compare import assert_rounded
-from zero_checks.checkpoints import through_a_file
-from zero_checks.common import DistributedFusedAdam
+from support.machine import needs_torch
+from support.ranks import GROUPS, on_ranks
+from support.zero import DistributedFusedAdam, through_a_file
 
 RULE = dict(lr=0.01, betas=(0.5, 0.9375), eps=1e-3, weight_decay=0.1)
 STEPS, ROWS, LIMIT = 6, 12, 0.3
@@ -56,11 +60,13 @@ def own_group(teams):
     return next(group for group, team in zip(groups, teams) if dist.get_rank() in team)
 
 
-def check_the_weights_of_one_process(device):
+@on_ranks(*GROUPS)
+def test_the_weights_of_one_process(device):
     assert_trained_like_one_process(run(device, range(STEPS))[0])
 
 
-def check_a_resume_on_fewer_ranks_and_then_on_more(device):
+@on_ranks(*GROUPS)
+def test_a_resume_on_fewer_ranks_and_then_on_more(device):
     size = dist.get_world_size()
     smaller = own_group([team for team in ([0], list(range(1, size))) if team])
     _, saved = run(device, range(2))
@@ -68,7 +74,8 @@ def check_a_resume_on_fewer_ranks_and_then_on_more(device):
     assert_trained_like_one_process(run(device, range(4, STEPS), saved)[0])
 
 
-def check_replicated_state(device):
+@on_ranks(*GROUPS)
+def test_replicated_state(device):
     ranks = list(range(dist.get_world_size()))
     if len(ranks) == 4:
         shards, replicas = own_group([[0, 1], [2, 3]]), own_group([[0, 2], [1, 3]])
@@ -79,7 +86,17 @@ def check_replicated_state(device):
     assert_trained_like_one_process(run(device, range(3, STEPS), saved, capturable=True, **groups)[0])
 
 
-def check_a_rank_outside_the_group(device):
+@needs_torch(2, 13)
+@on_ranks(4)
+def test_the_calls_that_nccl_gets(device):
+    """Newer gloo takes them too, and one GPU cannot try them with several ranks."""
+    with mock.patch.object(Team, "on_gloo", property(lambda self: False, lambda self, value: None), create=True):
+        test_the_weights_of_one_process.body(device)
+        test_replicated_state.body(device)
+
+
+@on_ranks(*GROUPS)
+def test_a_rank_outside_the_group(device):
     first_only = dist.new_group([0])
     if dist.get_rank() != 0:
         with pytest.raises(RuntimeError, match="not a member of process_group"):

@@ -1,21 +1,12 @@
 """Format 2."""
 
-import io
-
 import pytest
 import torch
 
-from apogee._runtime.versions import TORCH
 from support.compare import BF16, F16, F32, assert_same, snapshot
-from zero_checks.common import KEYS, SHAPES, build, make_params, train
-from zero_checks.storage import REMAINDERS, nearest_bfloat16
-
-
-def through_a_file(value):
-    file = io.BytesIO()
-    torch.save(value, file)
-    file.seek(0)
-    return torch.load(file, **(dict(weights_only=True) if TORCH >= (2, 1) else {}))
+from support.machine import needs_torch
+from support.ranks import SOME_GROUPS, on_ranks
+from support.zero import KEYS, REMAINDERS, SHAPES, build, make_params, nearest_bfloat16, through_a_file, train
 
 
 def written_by_hand():
@@ -26,7 +17,8 @@ def written_by_hand():
     return {"state": {"step": 9, **state}, "param_groups": groups, "format": 2}
 
 
-def check_apex_layout_in_and_out(device):
+@on_ranks(*SOME_GROUPS)
+def test_apex_layout_in_and_out(device):
     params, saved = make_params(device), written_by_hand()
     optimizer = build(params)
     fresh = optimizer.state_dict()["state"]
@@ -38,7 +30,8 @@ def check_apex_layout_in_and_out(device):
     train(optimizer, [0])
 
 
-def check_the_loader_may_have_other_options(device):
+@on_ranks(*SOME_GROUPS)
+def test_the_loader_may_have_other_options(device):
     saved = written_by_hand()
     params = make_params(device, BF16)
     optimizer = build(params, bucket_cap_mb=0.003, **REMAINDERS)
@@ -66,7 +59,8 @@ def check_the_loader_may_have_other_options(device):
     assert float((back / tiny - 1).abs().max()) <= torch.finfo(F16).eps / 2 + 4 * torch.finfo(F32).eps
 
 
-def check_a_misfit_changes_nothing(device):
+@on_ranks(*SOME_GROUPS)
+def test_a_misfit_changes_nothing(device):
     params = make_params(device)
     optimizer = build(params)
     train(optimizer, [0])
@@ -91,3 +85,26 @@ def check_a_misfit_changes_nothing(device):
     with pytest.raises(ValueError, match="format 0"):
         optimizer.state_dict(state_dict_format=0)
     assert_same(snapshot([params, optimizer.state_dict()]), before)
+
+
+@needs_torch(2, 4)
+@on_ranks(*SOME_GROUPS)
+def test_torchs_distributed_checkpoints(device, tmp_path):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    def trained(seeds):
+        params = make_params(device, BF16, [(7,), (13, 31), (5,)])
+        optimizer = build(params)
+        train(optimizer, seeds)
+        params[2].requires_grad_(False)
+        return torch.nn.ParameterList(params), optimizer
+
+    first, second = trained([0, 1]), trained([2])
+    checkpoint.save(dict(zip("mo", get_state_dict(*first))), checkpoint_id=tmp_path)
+    saved = dict(zip("mo", get_state_dict(*second)))
+    checkpoint.load(saved, checkpoint_id=tmp_path)
+    set_state_dict(*second, model_state_dict=saved["m"], optim_state_dict=saved["o"])
+    got, want = (optimizer.state_dict()["state"] for _, optimizer in (second, first))
+    assert_same([got[key] for key in ("step", 0, 1)], [want[key] for key in ("step", 0, 1)])
+    assert_same(got[2]["param"].to(BF16), first[0][2].detach())  # torch passes on no state of a frozen parameter

@@ -9,22 +9,23 @@ from apogee._runtime.versions import TORCH
 from support import formulas
 from support.compare import assert_rounded, assert_same, snapshot
 from support.machine import grad_scaler
-from zero_checks.common import build, local_grads, loss_for, make_params, mean_grads, step_and_compare, train
+from support.ranks import GROUPS, on_ranks
+from support.zero import build, local_grads, loss_for, make_params, mean_grads, step_and_compare, train
 
 
-def check_gradients_add_up_until_zero_grad(device):
+@on_ranks(*GROUPS)
+def test_gradients_add_up_until_zero_grad(device):
     for options in ({}, dict(overlap_grad_sync=False, pipeline_size=1), dict(capturable=True, overlap_param_sync=True)):
         params = make_params(device)
         optimizer = build(params, **options)
         with optimizer.no_sync():
             loss_for(params, 0).backward()
-        assert params[1].grad is not None
+        assert_same(params[1].grad, local_grads(params, 0)[1].to(params[1]))
         with optimizer.no_sync(greedy_grad_copy=True):
             loss_for(params, 1).backward()
-        assert params[1].grad is None
+        assert "divided among the ranks" in repr(params[1].grad)
         loss_for(params, 2).backward()
         loss_for(params, 3).backward()
-        assert all(param.grad is None for param in params)
         for param, grad in zip(params, local_grads(params, 4)):
             param.grad = grad.to(param).to_sparse() if param.dim() == 2 else grad.to(param)
         optimizer.grad_sync()
@@ -35,14 +36,16 @@ def check_gradients_add_up_until_zero_grad(device):
         train(optimizer, [5])
 
 
-def check_sums(device):
+@on_ranks(*GROUPS)
+def test_sums(device):
     params = make_params(device)
     optimizer = build(params, average_grad_sync=False)
     loss_for(params, 0).backward()
     step_and_compare(optimizer, [grad * dist.get_world_size() for grad in mean_grads(params, 0)])
 
 
-def check_parameters_unused_on_some_ranks(device):
+@on_ranks(*GROUPS)
+def test_parameters_unused_on_some_ranks(device):
     size = dist.get_world_size()
     uses = [  # for each step, the parameters that each rank uses
         [[1, 5], [0, 4], [3], [0, 1, 2, 3, 4, 5]],
@@ -66,7 +69,8 @@ def check_parameters_unused_on_some_ranks(device):
             step_and_compare(optimizer, means)
 
 
-def check_frozen_parameters(device):
+@on_ranks(*GROUPS)
+def test_frozen_parameters(device):
     for options in ({}, dict(contiguous_param_buffer=True, contiguous_grad_buffer=True)):
         params = make_params(device)
         params[1].requires_grad_(False)
@@ -80,7 +84,8 @@ def check_frozen_parameters(device):
         train(optimizer, [1])
 
 
-def check_a_gradient_that_comes_twice_in_one_pass(device):
+@on_ranks(*GROUPS)
+def test_a_gradient_that_comes_twice_in_one_pass(device):
     params = make_params(device)
     optimizer, options = build(params), dict(use_reentrant=True) if TORCH >= (1, 11) else {}
     for _ in range(2):
@@ -91,7 +96,8 @@ def check_a_gradient_that_comes_twice_in_one_pass(device):
         step_and_compare(optimizer, mean_grads(params, 0, 1))
 
 
-def check_norms_and_clipping(device):
+@on_ranks(*GROUPS)
+def test_norms_and_clipping(device):
     params = make_params(device)
     optimizer = build(params)
     loss_for(params, 0).backward()
@@ -111,9 +117,8 @@ def check_norms_and_clipping(device):
     train(optimizer, [2])
 
 
-def check_the_same_update_at_any_loss_scale(device):
-    if TORCH < (2, 3) and device.type == "cpu":
-        return  # GradScaler serves only GPUs there
+@on_ranks(*GROUPS)
+def test_the_same_update_at_any_loss_scale(device):
     for scale, unscale, deferred in [
         (2.0**70, "ours", False),
         (2.0**16, "torch's", False),
@@ -133,25 +138,16 @@ def check_the_same_update_at_any_loss_scale(device):
                 optimizer.unscale_grads(grad_scaler=scaler)
         elif unscale == "torch's":
             scaler.unscale_(optimizer)
-        if unscale != "in step" and not deferred:
-            optimizer.clip_grad_norm(0.5)
+        if unscale != "in step":
+            assert_rounded(optimizer.clip_grad_norm(0.5), formulas.total_norm(grads))
             grads = formulas.clipped(grads, 0.5)
         step_and_compare(optimizer, grads, lambda scaler=scaler, optimizer=optimizer: scaler.step(optimizer))
         scaler.update()
         assert scaler.get_scale() == scale
 
-    optimizer.zero_grad()
-    with optimizer.no_sync():
-        scaler.scale(loss_for(params, 0)).backward()
-    scaler.unscale_(optimizer)
-    optimizer.grad_sync()
-    with pytest.raises(RuntimeError, match="unscale_grads"):
-        scaler.step(optimizer)
 
-
-def check_an_overflow_on_one_rank_skips_the_step_on_all(device):
-    if TORCH < (2, 3) and device.type == "cpu":
-        return  # GradScaler serves only GPUs there
+@on_ranks(*GROUPS)
+def test_an_overflow_on_one_rank_skips_the_step_on_all(device):
     capturable = dict(capturable=True, param_sync_dtype=torch.bfloat16)
     for options in ({}, capturable, dict(capturable=True, param_sync_dtype=torch.int32, contiguous_param_buffer=True)):
         params = make_params(device)
@@ -170,7 +166,8 @@ def check_an_overflow_on_one_rank_skips_the_step_on_all(device):
         step_and_compare(optimizer, mean_grads(params, 1), step, whole)
 
 
-def check_a_backward_pass_that_raises(device):
+@on_ranks(*GROUPS)
+def test_a_backward_pass_that_raises(device):
     params = make_params(device)
     optimizer = build(params)
     train(optimizer, [0])

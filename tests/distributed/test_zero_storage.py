@@ -6,29 +6,26 @@ import torch
 import torch.distributed as dist
 
 from support.compare import BF16, F16, F32, F64, assert_rounded, assert_same, exact
-from zero_checks.common import (
+from support.ranks import SOME_GROUPS, on_ranks
+from support.zero import (
     KEYS,
+    REMAINDERS,
     adam,
     build,
     local_grads,
     loss_for,
     make_params,
     mean_grads,
+    nearest_bfloat16,
     step_and_compare,
     train,
 )
 
-REMAINDERS = dict(store_params=False, store_param_remainders=True, param_sync_dtype=BF16)
 MIXED = [F16, BF16, F32, F32, F64, F16]
 
 
-def nearest_bfloat16(master, param):
-    """Ties go away from zero, as the remainder is signed."""
-    bits = master.numpy().view(np.uint32).astype(np.int64)
-    return torch.tensor(np.array((bits + 0x8000) // 65536 * 65536, np.uint32).view(np.float32)).to(param.dtype)
-
-
-def check_dtypes(device):
+@on_ranks(*SOME_GROUPS)
+def test_dtypes(device):
     for dtypes, options in [
         (MIXED, {}),
         (BF16, dict(grad_sync_dtype=BF16, param_sync_dtype=BF16, adam_w_mode=False)),
@@ -38,7 +35,8 @@ def check_dtypes(device):
         train(build(make_params(device, dtypes), **options))
 
 
-def check_without_masters(device):
+@on_ranks(*SOME_GROUPS)
+def test_without_masters(device):
     params = make_params(device)
     optimizer = build(params, store_params=False)
     train(optimizer, [0])
@@ -49,7 +47,8 @@ def check_without_masters(device):
     assert all(bucket.params_shard is None for bucket in optimizer.state["buckets"])
 
 
-def check_remainders_hold_all_of_float32(device):
+@on_ranks(*SOME_GROUPS)
+def test_remainders_hold_all_of_float32(device):
     for options in ({}, dict(contiguous_param_buffer=True, adam_w_mode=False)):
         optimizer = build(make_params(device, BF16), **REMAINDERS, **options)
         train(optimizer, model_gets=nearest_bfloat16)
@@ -58,7 +57,8 @@ def check_remainders_hold_all_of_float32(device):
         }
 
 
-def check_remainders_neither_hide_nor_make_nan(device):
+@on_ranks(*SOME_GROUPS)
+def test_remainders_neither_hide_nor_make_nan(device):
     params = make_params(device, BF16)
     optimizer = build(params, **REMAINDERS)
     train(optimizer, [0], model_gets=nearest_bfloat16)
@@ -70,7 +70,8 @@ def check_remainders_neither_hide_nor_make_nan(device):
     assert bool(params[0].float().isnan().all())
 
 
-def check_scaled_states_keep_what_16_bits_cannot(device):
+@on_ranks(*SOME_GROUPS)
+def test_scaled_states_keep_what_16_bits_cannot(device):
     for dtype in (F16, BF16):
         params = make_params(device)
         optimizer = build(params, dtype=dtype, grad_sync_dtype=F32, with_scaled_states=True, eps=1e-12)
@@ -90,7 +91,8 @@ def check_scaled_states_keep_what_16_bits_cannot(device):
                     assert bool(((exact(after[index][key]) - want).abs() <= allowed).all())
 
 
-def check_integer_sync_sends_the_leading_bytes(device):
+@on_ranks(*SOME_GROUPS)
+def test_integer_sync_sends_the_leading_bytes(device):
     for dtypes, wire, options in [
         (MIXED, torch.uint8, {}),
         (MIXED, torch.int32, {}),
@@ -108,7 +110,8 @@ def check_integer_sync_sends_the_leading_bytes(device):
         train(build(make_params(device, dtypes), param_sync_dtype=wire, **options), [0], model_gets=leading_bytes)
 
 
-def check_an_overridden_sync_dtype_gets_a_master(device):
+@on_ranks(*SOME_GROUPS)
+def test_an_overridden_sync_dtype_gets_a_master(device):
     params = make_params(device, [BF16, BF16, BF16, BF16, F32, BF16])
     optimizer = build(params, **REMAINDERS)
     optimizer.init_params(params[0])
@@ -118,7 +121,8 @@ def check_an_overridden_sync_dtype_gets_a_master(device):
     assert (bucket.dtypes(), bucket.params_shard.dtype) == ((F32, BF16, F32), F32)
 
 
-def check_the_contiguous_parameter_buffer(device):
+@on_ranks(*SOME_GROUPS)
+def test_the_contiguous_parameter_buffer(device):
     params = make_params(device)
     strides, weights = params[4].stride(), [param.detach().clone() for param in params]
     optimizer = build(params)
@@ -136,7 +140,8 @@ def check_the_contiguous_parameter_buffer(device):
     assert (optimizer.state["step"], [param.data_ptr() for param in params]) == (0, addresses)
 
 
-def check_the_contiguous_gradient_buffer(device):
+@on_ranks(*SOME_GROUPS)
+def test_the_contiguous_gradient_buffer(device):
     params = make_params(device, [F32, F32, F32, BF16, F32, F32])
     optimizer = build(params, contiguous_grad_buffer=True, nccl_ub=True)
     train(optimizer)
@@ -152,7 +157,8 @@ def check_the_contiguous_gradient_buffer(device):
     step_and_compare(optimizer, mean_grads(params, 0, 1, 2))
 
 
-def check_parameters_with_gaps_or_on_the_cpu(device):
+@on_ranks(*SOME_GROUPS)
+def test_parameters_with_gaps_or_on_the_cpu(device):
     for store_params in (True, False):
         params = make_params(device, seed=dist.get_rank())
         params[0] = torch.nn.Parameter(params[0].detach().cpu())
