@@ -149,7 +149,11 @@ class Machine:
         return saved
 
 
-MOVES = ["backward", "backward", "backward", "step", "step", "step", "clear", "clear", "clear_one", "clip", "measure", "add_by_hand", "overflow", "fail_in_a_backward", "edit_a_weight", "add_a_group", "start_again_from_a_checkpoint"]
+MOVES = [
+    *["backward", "step"] * 3,
+    *["clear", "clear", "clear_one", "clip", "measure", "add_by_hand", "overflow", "fail_in_a_backward"],
+    *["edit_a_weight", "add_a_group", "start_again_from_a_checkpoint"],
+]
 SEEDS, LENGTH = 2, 40
 
 

@@ -114,7 +114,7 @@ class Scheduler(abc.ABC):
         failed.messages = 0  # the ranks agree, and need not be asked again
         with torch.no_grad():
             self.receive(failed.drain(), is_complete=False)
-        self._round, self._rounds = None, self._rounds + 1
+        self._round = None
 
     # A backward
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
-import sys
 from typing import Any, Iterable, Iterator, Sequence
 
 import torch.distributed as dist
@@ -137,7 +136,7 @@ class DistributedDataParallel(nn.Module):
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # type: ignore[override]
         """Torch's distributed checkpoints leave "module." out of their keys only for instances of its own wrapper."""
-        return nn.parallel.DistributedDataParallel if is_torchs_checkpointing(sys._getframe(1)) else type(self)
+        return nn.parallel.DistributedDataParallel if is_torchs_checkpointing(depth=2) else type(self)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {key: value for key, value in vars(self).items() if key not in ("_synchronizer", "_compiled_call_impl")}

@@ -59,6 +59,7 @@ class Gradients(Scheduler, gradient_owners.Owner, unreduced.KeptGradients):
         self._known_norm: tuple[Tensor, Tensor] | None = None  # and the scale that it was measured with
         self._due, self._is_scaled, self._is_replaced = True, False, False
         self._scale_awaits_round = False  # it is also for what the other ranks have yet to send
+        self._block_reduces = False  # amp's block is one whose backward has a round
         self._leave = weakref.finalize(self, _remove_placeholders, layout.slots)
         self._leave.atexit = False
 
@@ -103,18 +104,15 @@ class Gradients(Scheduler, gradient_owners.Owner, unreduced.KeptGradients):
     def reduces(self) -> bool:
         return self.overlap and self.greedy
 
-    def expect_more(self) -> None:
-        self._due = True
-
     def on_backward(self) -> None:
         self._apply_scale()
         if self.greedy:
             self.place_rest()
         if not self.reduces():
-            self._expect_local()
+            self.expect_local()
 
-    def _expect_local(self) -> None:
-        self._due = True
+    def expect_local(self) -> None:
+        self._due, self._block_reduces = True, False
         unreduced.left_local(slot.param for slot in self._layout.slots.values())
 
     def on_gradient(self, param: Tensor, backward: Backward, is_reduced: bool) -> None:
@@ -289,9 +287,15 @@ class Gradients(Scheduler, gradient_owners.Owner, unreduced.KeptGradients):
     def multiply_for_backward(self, factor: float) -> None:
         self.multiply(factor)
         self._apply_scale()
-        self._due = True
+        self._due = self._block_reduces = True
         if not self.reduces():
-            self._expect_local()
+            self.expect_local()
+
+    @torch.no_grad()
+    def multiply_after_backward(self, factor: float) -> None:
+        if self._block_reduces:
+            self.sync()  # if this rank had no backward, its part in the others'
+        self.multiply(factor)
 
     def _apply_scale(self) -> None:
         """Before more gradients come, which the scale is not for."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 from typing import Any, Iterable, Iterator, NoReturn, Sequence
 
 import torch
@@ -261,7 +260,7 @@ class DistributedFusedAdam(torch.optim.Optimizer):
         """Backward passes in here send nothing. Gradients stay in `.grad`, unless `greedy_grad_copy`."""
         before = self.overlap_grad_sync, self.greedy_grad_copy
         self.overlap_grad_sync, self.greedy_grad_copy = False, greedy_grad_copy
-        self._gradients.expect_more()  # also on a rank that gets no gradient
+        self._gradients.expect_local()  # also on a rank that gets no gradient
         try:
             yield
         finally:
@@ -398,7 +397,7 @@ class DistributedFusedAdam(torch.optim.Optimizer):
         self._layout.check_unchanged(self.param_groups)
         self._gradients.place_rest()
         saved = checkpoint.save(self._layout, self.param_groups, self.state["step"])
-        if any(map(callers.is_torchs_checkpointing, itertools.islice(callers.frames(), _DEEPEST_WRAPPING))):
+        if callers.is_torchs_checkpointing(_DEEPEST_WRAPPING):
             saved = checkpoint.in_torchs_layout(saved)
         return run_hooks(self, "state_dict_post", saved)
 
