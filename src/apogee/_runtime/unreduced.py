@@ -75,6 +75,10 @@ class KeptGradients(abc.ABC):
         """The same as a block opens. Its backward may take place on the other ranks only."""
         self.multiply(factor)
 
+    def multiply_after_backward(self, factor: float) -> None:
+        """The same as a block ends well. A rank that had no backward may first join in the others' reduction."""
+        self.multiply(factor)
+
     @abc.abstractmethod
     def norm(self) -> float:
         """The norm of all gradients, or 0 without any. All ranks call it together, and get the same."""

@@ -191,7 +191,7 @@ class Kept(Gradients):
         self._kept.multiply_for_backward(factor)
 
     def unscale(self, new_factor: float, old_factor: float, check: Check, taken: Container[int]) -> list[Tensor]:
-        self._kept.multiply(new_factor)
+        self._kept.multiply_after_backward(new_factor)
         return self.params
 
     def largest(self, params: Iterable[Tensor] | None = None) -> float:
