@@ -88,7 +88,7 @@ class Machine:
     def clear_one(self):
         self.measure()  # so that all ranks have something to clear
         index = self.pick()
-        if self.params[index].grad is None or self.choices.random() < 0.5:
+        if self.choices.random() < 0.5 or self.params[index].grad is None:
             self.params[index].grad = None
         else:
             self.params[index].grad.data.zero_()
@@ -154,7 +154,7 @@ MOVES = [
     *["clear", "clear", "clear_one", "clip", "measure", "add_by_hand", "overflow", "fail_in_a_backward"],
     *["edit_a_weight", "add_a_group", "start_again_from_a_checkpoint"],
 ]
-SEEDS, LENGTH = 2, 40
+SEEDS, LENGTH = 12, 60
 
 
 @pytest.mark.parametrize("form", range(len(FORMS)))
@@ -167,7 +167,7 @@ def test_random_programs(form, device):
                 done.append(machine.choices.choice(MOVES))
                 getattr(machine, done[-1])()
             machine.step()
-        except AssertionError as error:
+        except Exception as error:
             raise AssertionError(f"Seed {seed}, after {' '.join(done)}") from error
 
 

@@ -8,9 +8,8 @@ from types import FrameType
 from typing import Iterator
 
 
-def frames() -> Iterator[FrameType]:
-    """The calls under way on this thread, from the innermost."""
-    frame: FrameType | None = sys._getframe(1)
+def frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """`frame`, and the calls that led to it."""
     while frame is not None:
         yield frame
         frame = frame.f_back
@@ -18,5 +17,5 @@ def frames() -> Iterator[FrameType]:
 
 def is_torchs_checkpointing(depth: int) -> bool:
     """Whether `get_state_dict` or one of its kin is among the nearest `depth` callers of our caller."""
-    modules = (frame.f_globals.get("__name__") for frame in itertools.islice(frames(), depth + 2))
-    return "torch.distributed.checkpoint.state_dict" in modules
+    callers = itertools.islice(frames(sys._getframe(1).f_back), depth)
+    return any(frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict" for frame in callers)

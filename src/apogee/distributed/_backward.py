@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 import weakref
 from typing import Any, Callable, Iterator, Sequence
@@ -20,7 +21,8 @@ _this_thread = threading.local()
 
 def _enclosing_nodes() -> list[Any]:
     """Inside a reentrant checkpoint's own backward: the nodes that the outermost backward runs after it."""
-    callers = [frame.f_locals.get("self") for frame in frames() if frame.f_code.co_filename == _FUNCTIONS_FILE]
+    stack = frames(sys._getframe(1))
+    callers = [frame.f_locals.get("self") for frame in stack if frame.f_code.co_filename == _FUNCTIONS_FILE]
     running: list[Any] = [caller for caller in callers if isinstance(caller, BackwardCFunction)]
     return [node for node, _ in running[-1].next_functions if node is not None] if running else []
 

@@ -53,7 +53,8 @@ class Gradients(Scheduler, gradient_owners.Owner, unreduced.KeptGradients):
         self.scale = torch.ones((), dtype=torch.float32, device=self.device)
         self.were_used = False  # by a step
         self._buckets: list[ReduceScatter] = []
-        self._placeholders: dict[Slot, Placeholder] = {}
+        self._spares: dict[Slot, Placeholder] = {}
+        self._edits: dict[Slot, Edits] = {}  # of the placeholder that was shown last
         self._forms: list[object] = []
         self._buffer_versions: list[int] = []
         self._known_norm: tuple[Tensor, Tensor] | None = None  # and the scale that it was measured with
@@ -197,6 +198,7 @@ class Gradients(Scheduler, gradient_owners.Owner, unreduced.KeptGradients):
             self.place_rest()
         self._due, self._is_scaled, self._known_norm = True, False, None
         self.scale.fill_(1)
+        self._edits.clear()
         for bucket in self._buckets:
             bucket.clear()
             if self._capturable:  # a graph could not know whether its round is the first, so each one adds
@@ -207,6 +209,8 @@ class Gradients(Scheduler, gradient_owners.Owner, unreduced.KeptGradients):
         self._buffer_versions = self._versions()
         for slot in self._layout.slots.values():
             param, grad, slot.has_gradient = slot.param, slot.param.grad, False
+            if type(grad) is Placeholder:
+                self._spares[slot] = grad
             if self._contiguous and not set_to_none and param.requires_grad:
                 view = buffers.grad_view(self._layout, slot)
                 if (view.dtype, view.device) == (param.dtype, param.device):
@@ -221,7 +225,9 @@ class Gradients(Scheduler, gradient_owners.Owner, unreduced.KeptGradients):
         if type(grad) is Placeholder:
             is_gone, grad.edits.cleared = grad.edits.cleared, False
         else:
-            is_gone = grad is None or (replaces and not self._is_in_buffer(slot, grad))
+            edits = self._edits.pop(slot, None)
+            is_gone = grad is None or (edits is not None and edits.cleared)
+            is_gone = is_gone or (replaces and not self._is_in_buffer(slot, grad))
         if is_gone:
             self._due, self._scale_awaits_round, slot.has_gradient = True, False, type(grad) is Placeholder
             for fragment in slot.fragments:
@@ -266,11 +272,13 @@ class Gradients(Scheduler, gradient_owners.Owner, unreduced.KeptGradients):
         return self._contiguous and buffers.is_grad_view(self._layout, slot, grad)
 
     def _placeholder(self, slot: Slot) -> Placeholder:
-        param, known = slot.param, self._placeholders.get(slot)
+        param = slot.param
+        known = param.grad if type(param.grad) is Placeholder else self._spares.pop(slot, None)
         dtype = getattr(param, "grad_dtype", None) or param.dtype
         if known is None or known.dtype is not dtype or known.device != param.device:
-            known = self._placeholders[slot] = Placeholder(param, dtype, param.device, Edits(weakly(self._apply_scale)))
+            known = Placeholder(param, dtype, param.device, Edits(weakref.ref(param), weakly(self._apply_scale)))
         known.edits.cleared, known.edits.added = False, None
+        self._edits[slot] = known.edits
         return known
 
     # Scales and norms

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, Callable, NoReturn
 
 import torch
@@ -17,10 +18,10 @@ _CURE = (
 class Edits:
     """What the program and autograd have done to a placeholder since the optimizer last looked."""
 
-    __slots__ = ("added", "before_adding", "cleared")
+    __slots__ = ("added", "before_adding", "cleared", "param")
 
-    def __init__(self, before_adding: Callable[[], None]) -> None:
-        self.before_adding = before_adding
+    def __init__(self, param: Callable[[], Any], before_adding: Callable[[], None]) -> None:
+        self.param, self.before_adding = param, before_adding  # both weak
         self.cleared = False
         self.added: Tensor | None = None
 
@@ -77,16 +78,33 @@ class Placeholder(Tensor):
             return result
         raise RuntimeError(_CURE.format(name))
 
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """As `Module.to` does. Older torches would leave an ordinary tensor without memory."""
+        self.edits.param().grad = value
+
     def _twin(self) -> Placeholder:
-        edits = Edits(self.edits.before_adding)
+        edits = Edits(self.edits.param, self.edits.before_adding)
         edits.cleared, edits.added = self.edits.cleared, self.edits.added
         return Placeholder(self, self.dtype, self.device, edits)
+
+    def __del__(self) -> None:
+        """A gradient that is assigned after a model's `zero_grad` would hide that there was one."""
+        caller = sys._getframe().f_back
+        if caller is not None and caller.f_code.co_name == "zero_grad":
+            self.edits.clear()
 
     def __deepcopy__(self, memo: Any) -> None:  # type: ignore[override]
         """A copy of the parameter is not the optimizer's, and has no gradient."""
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise RuntimeError(_CURE.format("pickle"))
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise RuntimeError(_CURE.format("a copy to the host"))
+
+    tolist = numpy = __reduce_ex__ = _refuse  # these read the memory without an operator
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<a gradient of shape {tuple(self.shape)} that DistributedFusedAdam has divided among the ranks>"
