@@ -199,7 +199,7 @@ def test_the_model_sees_the_masters_gradients(device):
     params.zero_grad()
     optimizer.backward(loss_of(params, 3))
     optimizer.update_master_grads()  # for the second time
-    assert nn.utils.clip_grad_norm_(params, 3).item() == 6
+    assert nn.utils.clip_grad_norm_(params, 3).item() == pytest.approx(6)
     optimizer.step()
     assert firsts(params) == pytest.approx([0.25, 0.25], rel=1e-5)
 

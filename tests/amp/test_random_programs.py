@@ -47,8 +47,7 @@ class Program:
 
     def start(self):
         self.reference = self.optimizer_for(self.plain, torch.optim.SGD)
-        self.optimizer = self.optimizer_for(self.model, self.kind)
-        amp.initialize(self.model, self.optimizer, **self.options)
+        _, self.optimizer = amp.initialize(self.model, self.optimizer_for(self.model, self.kind), **self.options)
 
     def slopes(self):
         chosen = self.random.sample(range(self.used), self.random.randint(1, self.used))
@@ -100,7 +99,8 @@ class Program:
             param.grad.data.zero_() if in_place and param.grad is not None else setattr(param, "grad", None)
         self.plain.zero_grad(set_to_none=True)
         self.is_spoiled = False
-        self.check_gradients() if self.random.random() < 0.5 else self.accumulate()
+        # An assignment to one view reaches the other with the next call of the model or of amp.
+        self.random.choice([self.accumulate, self.step, lambda: self.model({0: 0.0})])()
 
     def clip(self):
         for param in [*self.either_view(), *self.plain.weights] if not self.is_spoiled else ():

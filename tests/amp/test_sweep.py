@@ -94,6 +94,12 @@ def modules():
         yield way, lambda way=way: parametrizations.orthogonal(nn.Linear(2, 3), orthogonal_map=way)
 
 
+def test_an_einsum_that_was_imported_before():
+    einsum, x = torch.einsum, torch.ones(2, 2)
+    casts.install(["cpu"])
+    assert einsum("ij,jk", x @ x, x).tolist() == [[4, 4], [4, 4]]
+
+
 def test_every_module_and_parametrization(where, half):
     def trained(build):
         def run(*inputs):
@@ -118,7 +124,7 @@ def test_every_module_and_parametrization(where, half):
     assert failures == {} and len(tried) > 120 and {"cayley", "spectral_norm", "LSTM"} <= tried
 
 
-@pytest.mark.parametrize("function", [det, adjugate, torch.inverse, lambda a: torch.svd_lowrank(a, 2)[1]])
+@pytest.mark.parametrize("function", [det, adjugate, lambda a: a.inverse(), lambda a: torch.svd_lowrank(a, 2)[1]])
 def test_linear_algebra_on_a_product(function):
     a = torch.tensor([[2.0, 1.0], [1.0, 3.0]])
     want = function((a @ a).double())

@@ -128,6 +128,7 @@ def _listed_rules(overrides: table.Overrides) -> Iterator[tuple[str, Rule]]:
 
 def _unlisted_rules() -> Iterator[tuple[Any, str, Rule]]:
     yield torch.Tensor, "__setitem__", rules.match_assigned
+    yield torch._VF, "einsum", rules.promote_function  # for the many programs that import it by name
     for name in table.ITERATIVE:
         yield torch, name, rules.float_region
     for name in table.NORMS_WITH_STATISTICS:

@@ -42,17 +42,18 @@ _BCE_MESSAGE = (
     "call `amp.register_float_function(torch, 'sigmoid')`. To compute the loss in float32 from 16-bit probabilities "
     "all the same, pass `allow_banned=True`."
 )
-# Beyond Apex's lists: other spellings of its float32 functions, those without 16-bit kernels, and those that refuse a mix.
+# Beyond Apex's lists: other spellings of its float32 functions, and those without 16-bit kernels.
 _ALSO_WIDENED = _names(
     "square exp2 ldexp nansum std_mean var_mean cov corrcoef trace trapz trapezoid cumulative_trapezoid frobenius_norm",
     "nuclear_norm cosine_similarity pairwise_distance cdist pdist quantile nanquantile histc histogram histogramdd",
-    "stft istft polar complex view_as_complex angle igamma igammac poisson binomial _standard_gamma _sample_dirichlet",
+    "stft istft polar complex view_as_complex view_as_complex_copy angle igamma igammac",
+    "poisson binomial _standard_gamma _sample_dirichlet",
     "cholesky cholesky_inverse cholesky_solve det logdet slogdet inverse pinverse geqrf orgqr ormqr qr svd eig symeig",
     "lu lu_solve lu_unpack solve lstsq triangular_solve matrix_exp matrix_power matrix_rank vander",
     "spmm dsmm smm hspmm hsmm sspaddmm saddmm",
 )
 _OTHER_ARITHMETIC = "sub subtract multiply divide true_divide not_equal greater greater_equal less less_equal"
-_ALSO_PROMOTED = _names(
+_ALSO_PROMOTED = _names(  # most refuse a mix
     "einsum tensordot inner vdot chain_matmul lerp heaviside allclose isclose meshgrid cartesian_prod",
     "index_add index_copy index_put index_reduce put scatter scatter_add scatter_reduce masked_scatter",
     "layer_norm group_norm grid_sampler grid_sampler_2d grid_sampler_3d embedding_bag",
