@@ -13,6 +13,7 @@ _IDLE = f"{__name__}:idle"  # for a hook that has no job any more
 
 # old module: {old name: "module:name"}
 MOVED: dict[str, dict[str, str]] = {
+    "apogee.distributed.reducer": {"Reducer": "apex.parallel.distributed:Reducer"},
     "apogee.optim._masters": {"MasterWeights": _RECORD, "WriteWatch": _RECORD},
     "apogee.amp._model": {
         "_forward": "apogee.amp._models:_forward",
