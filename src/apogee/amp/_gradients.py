@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
 from typing import Container, Iterable, Sequence
 
@@ -19,6 +20,9 @@ from apogee.amp import _wide
 from apogee.amp._masters import Masters
 from apogee.amp._scaler import Check
 from apogee.amp._wide import GRAD
+from apogee.optim._groups import has_none
+
+_IS_SPARSE, _HAS_GRAPH = operator.attrgetter("is_sparse"), operator.attrgetter("requires_grad")
 
 
 def clear(params: Iterable[Tensor], set_to_none: bool) -> None:
@@ -122,13 +126,27 @@ class Gradients:
     def unscale(self, new_factor: float, old_factor: float, check: Check, taken: Container[int]) -> list[Tensor]:
         """Leave new * new_factor + earlier * old_factor in `.grad`. Returns the parameters that got new gradients."""
         news = list(map(GRAD, self.params))
+        self.check_sees_all = len(self.aside) == len(self._carried)
+        if self.aside or taken or has_none(news) or any(map(_IS_SPARSE, news)) or any(map(_HAS_GRAPH, news)):
+            return self._accumulate(news, new_factor, old_factor, check, taken)
+        narrow = news[len(self.plain) :]
+        wide = list(map(torch.empty_like, self._masters.masters)) if narrow else []
+        check.run(jobs.scale, [news[: len(self.plain)]], new_factor)
+        if narrow:
+            check.run(jobs.scale, [narrow, wide], new_factor)
+            self.link.join(wide)
+        return self.params
+
+    def _accumulate(
+        self, news: Sequence[Tensor | None], new_factor: float, old_factor: float, check: Check, taken: Container[int]
+    ) -> list[Tensor]:
         holders = self.plain + (self._masters.masters if self.is_linked else [])
         results, reached, unchanged = [], [], []
         in_place: list[Tensor] = []
         copies: list[tuple[Tensor, Tensor]] = []
         sums: list[tuple[Tensor, Tensor, Tensor]] = []
         for param, holder, new in zip(self.params, holders, news):
-            old = spare = self.aside.get(id(param)) if self.aside else None
+            old = spare = self.aside.get(id(param))
             if old is not None and (id(param) in self._carried or is_zero_tensor(old)):
                 old, spare = None, None if is_zero_tensor(old) or old.is_sparse or old.requires_grad else old
             if new is None:
@@ -155,16 +173,12 @@ class Gradients:
                     result = torch.empty_like(holder) if spare is None else spare
                 copies.append((new, result))
             results.append(result)
-        self.check_sees_all = len(self.aside) == len(self._carried)
         check.run(jobs.scale, [in_place], new_factor)
         for job, rows, factors in ((jobs.scale, copies, [new_factor]), (_add, sums, [new_factor, old_factor])):
             if rows:
                 check.run(job, list(zip(*rows)), *factors)
         multiply(unchanged, old_factor)
-        if len(in_place) == len(self.params):
-            self.keep_scaled()
-        else:
-            self._assign(results)
+        self._assign(results)
         return reached
 
     def largest(self, params: Iterable[Tensor] | None = None) -> float:

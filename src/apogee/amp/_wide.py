@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 import weakref
-from typing import Any, Sequence
+from typing import Any, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -20,6 +20,10 @@ GRAD = operator.attrgetter("grad")
 _HAS_GRAD_DTYPE = hasattr(Tensor, "grad_dtype")
 _SPENT = "_amp_spent_at"  # on a gradient: its version after the step that used it
 _links: weakref.WeakSet[Link] = weakref.WeakSet()
+
+
+def _any_tensor(grads: Iterable[Tensor | None]) -> bool:
+    return not set(map(type, grads)) <= {type(None)}
 
 
 def attach(weights: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
@@ -63,21 +67,21 @@ class Link:
 
     def __init__(self, masters: Masters) -> None:
         self._masters = masters
-        self._known: dict[int, Tensor | None] = {}  # by the master's id: what both last held
+        self._known: dict[int, Tensor | None] = {}  # by the master's id: what both last held, if anything
         _links.add(self)
 
     def join(self, grads: Sequence[Tensor | None]) -> None:
         attach(self._masters.weights, grads)
-        self._give_masters(grads)
-        _spare_the_compiler()
-
-    def part(self) -> None:
-        self._give_masters([None] * len(self._masters.masters))
-
-    def _give_masters(self, grads: Sequence[Tensor | None]) -> None:
         for master, grad in zip(self._masters.masters, grads):
             master.grad = grad
         self._known = dict(zip(self._masters.weight_of, grads))
+        _spare_the_compiler()
+
+    def part(self) -> None:
+        if _any_tensor(map(GRAD, self._masters.masters)):
+            for master in self._masters.masters:
+                master.grad = None
+        self._known = {}
 
     def spend(self) -> None:
         """A step takes the masters' gradients. The model's stay to be read, and count again only once written."""
@@ -91,7 +95,7 @@ class Link:
         weights, masters = self._masters.weights, self._masters.masters
         seen, held = list(map(GRAD, weights)), list(map(GRAD, masters))
         if identical(seen, held):
-            self._known = dict(zip(self._masters.weight_of, held))
+            self._known = dict(zip(self._masters.weight_of, held)) if _any_tensor(held) else {}
             return
         chosen, spent = [], []
         for weight, master, own, grad in zip(weights, masters, seen, held):
