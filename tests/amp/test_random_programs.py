@@ -105,7 +105,7 @@ class Program:
     def clip(self):
         for param in [*self.either_view(), *self.plain.weights] if not self.is_spoiled else ():
             if param.grad is not None:
-                param.grad.data.clamp_(-2, 2)
+                param.grad.data.copy_(param.grad.float().clamp(-2, 2))
 
     def edit_a_weight(self):
         index, value = self.random.randrange(self.used), float(self.random.randint(3, 40)) / 4

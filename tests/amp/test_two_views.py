@@ -57,6 +57,32 @@ def test_a_forward_sees_a_write_to_a_master(device, kind, through):
     assert model(1.0).item() == 6
 
 
+def test_a_forward_in_inference_mode_sees_it_too(device):
+    model, optimizer = start(device, "O2")
+    with torch.inference_mode():
+        model.state_dict()["first"].fill_(3)
+        assert model(1.0).item() == 6
+    backward(model(1.0), optimizer)
+    optimizer.step()
+    assert values(model.parameters()) == [2.875, 1]
+
+
+@needs_torch(2, 0)
+def test_torch_func_takes_a_model_with_masters():
+    model, _optimizer = start("cpu", "O2")
+    slope = torch.func.grad(lambda first: torch.func.functional_call(model, {"first": first}, (2.0,)))
+    assert slope(torch.ones(2, dtype=torch.half)).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_an_overflow_that_is_never_cleared_reaches_no_weight(level):
+    model, optimizer = start("cpu", level)
+    for factor in (math.inf, 1.0):
+        backward(model(factor), optimizer)
+        optimizer.step()
+    assert values([model.first]) == [1 if level == "O1" else 0.875]  # a step takes the masters' gradients
+
+
 def test_a_loss_from_stale_weights_is_refused():
     model, optimizer = start("cpu", "O2")
     optimizer.zero_grad()

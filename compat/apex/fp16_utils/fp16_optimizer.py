@@ -55,7 +55,7 @@ class FP16_Optimizer(OptimizerWrapper):
                 self.maybe_print(f"FP16_Optimizer received {param.type()} with {param.size()}")
         self._step = Step(init_optimizer, with_masters=True)
         self._step.adopt()
-        self._unscaled: list[tuple[int, int]] = []  # the ids and versions of the gradients that await a step
+        self._unscaled: list[tuple[Tensor, int]] = []  # the gradients that await a step, with their versions
 
     def __getattr__(self, name: str) -> Any:
         """`fp16_groups`, `all_fp32_from_fp16_params` and the other lists of parameters."""
@@ -88,9 +88,10 @@ class FP16_Optimizer(OptimizerWrapper):
         step = self._step
         if step.phase is not Phase.DELAYED:  # the program has scaled the loss itself, if there was a backward at all
             step.adopt()
-            if self._stamps() == self._unscaled:
+            present = {id(grad): grad._version for grad, _ in self._stamps()}
+            if present == {id(grad): version for grad, version in self._unscaled}:
                 return
-            if self._unscaled and step.block is not None and self._holds_unscaled():
+            if any(id(grad) in present for grad, _ in self._unscaled):
                 raise RuntimeError(
                     "These gradients were unscaled once, and have been written since. To add up several backwards, "
                     "call update_master_grads only after the last. To start afresh, call optimizer.zero_grad."
@@ -100,12 +101,9 @@ class FP16_Optimizer(OptimizerWrapper):
         step.end_delay()
         self._note_unscaled()
 
-    def _stamps(self) -> list[tuple[int, int]]:
-        return [(id(param.grad), param.grad._version) for param in self._step.gradients.present()]  # type: ignore[union-attr]
-
-    def _holds_unscaled(self) -> bool:
-        pairs = zip(self._step.masters.weights, self._step.masters.masters)
-        return any(weight.grad is not None and weight.grad is master.grad for weight, master in pairs)
+    def _stamps(self) -> list[tuple[Tensor, int]]:
+        grads = (param.grad for param in self._step.gradients.params)
+        return [(grad, grad._version) for grad in grads if grad is not None]
 
     def _note_unscaled(self) -> None:
         self.overflow, self._unscaled = self._step.overflow is not None, self._stamps()

@@ -14,6 +14,19 @@ def is_batch_norm(module: nn.Module) -> bool:
     return tracks or isinstance(module, nn.modules.batchnorm._BatchNorm)
 
 
+def _follow_with_grad_dtype(tensor: Tensor) -> None:
+    """Once it has been set, it stays. None at least lets the program convert a float32 model further."""
+    if tensor.is_leaf and getattr(tensor, "grad_dtype", tensor.dtype) is not tensor.dtype:
+        tensor.grad_dtype = None if tensor.dtype is torch.float32 else tensor.dtype  # type: ignore[attr-defined]
+
+
+def convert_model(model: nn.Module, dtype: torch.dtype) -> None:
+    """As `model.to` does, which modules may extend to tensors of their own."""
+    model._apply(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+    for param in model.parameters():
+        _follow_with_grad_dtype(param)
+
+
 def convert_tensor(tensor: Tensor, dtype: torch.dtype, values: Tensor | None = None) -> None:
     if not tensor.is_floating_point() or tensor.dtype == dtype:
         return
@@ -21,9 +34,7 @@ def convert_tensor(tensor: Tensor, dtype: torch.dtype, values: Tensor | None = N
     if grad is not None:
         tensor.grad = None
     tensor.data = (tensor if values is None else values).data.to(dtype)
-    if tensor.is_leaf and getattr(tensor, "grad_dtype", dtype) is not dtype:
-        # Once set, it no longer follows the tensor. None lets the program convert a float32 model further.
-        tensor.grad_dtype = None if dtype is torch.float32 else dtype  # type: ignore[attr-defined]
+    _follow_with_grad_dtype(tensor)
     if grad is not None:
         tensor.grad = grad.detach().to(dtype)
 

@@ -82,9 +82,9 @@ class Gradients:
     def is_linked(self) -> bool:
         return len(self.params) > len(self.plain)
 
-    def update_link(self, keep_spent: bool = False) -> None:
+    def update_link(self, keep: _wide.Keep | None) -> None:
         if self.is_linked:
-            self.link.update(keep_spent)
+            self.link.update(keep)
 
     def _own(self, taken: Container[int]) -> list[Tensor]:
         return [param for param in self.params if id(param) not in taken] if taken else self.params

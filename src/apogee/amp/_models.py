@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from apogee._runtime.tensors import HALVES
-from apogee._runtime.versions import is_compiling, is_tracing
+from apogee._runtime.versions import has_dispatch_mode, is_compiling, is_tracing, is_transforming
 from apogee.amp import _masters, _methods
-from apogee.amp._convert import convert_module, convert_modules, convert_tensor, is_batch_norm
+from apogee.amp._convert import convert_model, convert_module, convert_modules, convert_tensor, is_batch_norm
 from apogee.amp._step import all_with_masters
 from apogee.amp._walk import applier, to_type
 
@@ -24,7 +24,7 @@ def _cast(value: Any, dtype: torch.dtype | None) -> Any:
 
 
 def _forward(model: Any, *args: Any, **kwargs: Any) -> Any:
-    if not (is_compiling() or is_tracing()):
+    if not (is_compiling() or is_tracing() or is_transforming() or has_dispatch_mode()):
         for step in all_with_masters():
             step.before_forward(model)
     inputs, outputs = model._amp_dtypes
@@ -73,7 +73,10 @@ def prepare_model(
 ) -> None:
     prepared[id(model)] = model
     if dtype is not None:
-        convert_modules(model, dtype, is_batch_norm if keep_batchnorm_fp32 else lambda module: False)
+        if keep_batchnorm_fp32:
+            convert_modules(model, dtype, is_batch_norm)
+        else:
+            convert_model(model, dtype)
         output_dtype = output_dtype or torch.float32
     if output_dtype is not None:
         model.forward  # noqa: B018 (a scripted module makes its `forward` on first use)
@@ -96,6 +99,7 @@ def was_narrowed(module: nn.Module) -> bool:
 def restore_model(model: nn.Module) -> None:
     """Undo `prepare_model`. A weight gets its master's bits."""
     prepared.pop(id(model), None)
+    is_narrow = was_narrowed(model)
     for module in model.modules():
         _methods.restore(module)
         vars(module).pop("_amp_dtypes", None)
@@ -107,3 +111,5 @@ def restore_model(model: nn.Module) -> None:
         for hooks in (module._state_dict_hooks, module._load_state_dict_pre_hooks):
             for key in [key for key, hook in hooks.items() if isinstance(hook, (SaveMasters, LoadMasters))]:
                 del hooks[key]
+    if is_narrow:
+        convert_model(model, torch.float32)

@@ -18,7 +18,7 @@ from apogee._runtime.versions import mark_written
 from apogee.amp import _driver, _gradients, _torch_ddp
 from apogee.amp._masters import Masters
 from apogee.amp._scaler import Check, LossScaler
-from apogee.amp._wide import GRAD
+from apogee.amp._wide import GRAD, Keep
 from apogee.optim._groups import has_none
 
 
@@ -26,7 +26,7 @@ class Phase(enum.Enum):
     SETTLED = "unscaled and checked, or absent"
     IN_BLOCK = "a backward is adding scaled gradients"
     DELAYED = "scaled, until a later block or the step"
-    UNCHECKED = "unscaled, but this rank's alone: only after their reduction would all ranks find the same"
+    UNCHECKED = "unscaled, but left over from a skipped step, or this rank's alone until they are reduced"
     EXPOSED = "unscaled and checked, but the program may yet mix in those of other ranks"
 
 
@@ -117,21 +117,25 @@ class Step(unreduced.Listener):
     def is_scaled(self) -> bool:
         return self.phase in (Phase.IN_BLOCK, Phase.DELAYED)
 
-    def link(self, keep_spent: bool = False) -> None:
+    def link(self, keep: Keep | None = None) -> None:
         if not self.is_scaled:
-            self.gradients.update_link(keep_spent)
+            self.gradients.update_link(keep)
 
     def before_forward(self, model: nn.Module) -> None:
-        if model not in self._serves:
-            self._serves[model] = not self.masters.master_of.keys().isdisjoint(map(id, model.parameters()))
-        if self._serves[model]:
+        serves = self._serves.get(model)
+        if serves is None:
+            params = list(model.parameters())
+            serves = not self.masters.master_of.keys().isdisjoint(map(id, params))
+            if all(isinstance(param, nn.Parameter) for param in params):  # torch.func swaps them for a while
+                self._serves[model] = serves
+        if serves:
             self.masters.reconcile()
             if torch.is_grad_enabled():
-                self.link()
+                self.link(Keep.NARROW)
 
     def before_masters_are_used(self) -> None:
         if self.is_set_up and self.masters.masters:
-            self.link(keep_spent=True)
+            self.link(Keep.SPENT)
             if self.masters.masters[-1].grad is None or self.masters.were_weights_written():
                 self.masters.reconcile()  # else a step is near, which does this in passing
 
@@ -257,6 +261,8 @@ class Step(unreduced.Listener):
             self.gradients.link.spend()
         self.local, self.pinned = set(), None
         self.forget_gradients()
+        if skipped:  # the program may go on without clearing them
+            self.phase = Phase.UNCHECKED
 
 
 def all_with_masters() -> list[Step]:
@@ -266,9 +272,9 @@ def all_with_masters() -> list[Step]:
 class Block:
     """One scaled backward, for optimizers that unscale together and share its verdict."""
 
-    def __init__(self, steps: Sequence[Step], scaler: LossScaler, loss_id: int = 0, scale: float | None = None) -> None:
+    def __init__(self, steps: Sequence[Step], scaler: LossScaler, loss_id: int = 0) -> None:
         self._steps = [weakref.ref(step) for step in steps]
-        self.scaler, self.loss_id, self.scale = scaler, loss_id, scale or scaler.loss_scale()
+        self.scaler, self.loss_id, self.scale = scaler, loss_id, scaler.loss_scale()
         pinned = next((step.pinned for step in steps if step.pinned is not None), None)
         if pinned is not None:
             self.scaler, self.loss_id, self.scale = pinned.scaler, pinned.loss_id, pinned.scale

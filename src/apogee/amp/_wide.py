@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import operator
 import sys
 import weakref
@@ -20,6 +21,13 @@ GRAD = operator.attrgetter("grad")
 _HAS_GRAD_DTYPE = hasattr(Tensor, "grad_dtype")
 _SPENT = "_amp_spent_at"  # on a gradient: its version after the step that used it
 _links: weakref.WeakSet[Link] = weakref.WeakSet()
+
+
+class Keep(enum.Enum):
+    """What a weight may go on holding alone."""
+
+    SPENT = "the gradient that the last step used, for programs that read it"
+    NARROW = "a 16-bit gradient from a plain backward, for a reducer that is about to add to it"
 
 
 def _any_tensor(grads: Iterable[Tensor | None]) -> bool:
@@ -90,25 +98,29 @@ class Link:
                 setattr(grad, _SPENT, grad._version)
         self.part()
 
-    def update(self, keep_spent: bool = False) -> None:
+    def update(self, keep: Keep | None) -> None:
         """Give both what the program has assigned to either. If it assigned to both, a tensor wins over None."""
         weights, masters = self._masters.weights, self._masters.masters
         seen, held = list(map(GRAD, weights)), list(map(GRAD, masters))
         if identical(seen, held):
             self._known = dict(zip(self._masters.weight_of, held)) if _any_tensor(held) else {}
             return
-        chosen, spent = [], []
+        chosen, alone = [], []
         for weight, master, own, grad in zip(weights, masters, seen, held):
             known = self._known.get(id(master))
             if own is not None and own is not grad and getattr(own, _SPENT, None) == own._version:
-                spent += [(weight, own)] if grad is None and keep_spent else []
+                alone += [(weight, own)] if grad is None and keep is Keep.SPENT else []
                 own = None
-            chosen.append(grad if own is known or (grad is not known and grad is not None) else own)
+            winner = grad if own is known or (grad is not known and grad is not None) else own
+            if keep is Keep.NARROW and winner is not None and winner.dtype is not master.dtype:
+                alone.append((weight, winner))
+                winner = None
+            chosen.append(winner)
         narrow = [row for row, grad in enumerate(chosen) if grad is not None and grad.dtype is not masters[row].dtype]
         for row, wide in zip(narrow, scaled_copies([chosen[row] for row in narrow], [masters[r] for r in narrow], 1.0)):
             chosen[row] = wide
         self.join(chosen)
-        attach([weight for weight, _ in spent], [grad for _, grad in spent])
+        attach([weight for weight, _ in alone], [grad for _, grad in alone])
 
 
 # While torch.compile traces, it copies each parameter with its `.grad`, and refuses one of another dtype.

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from apogee.amp._casts.compilers import is_lowering
 from apogee._runtime.casts import switch
+from apogee.amp._casts.compilers import is_lowering
 from apogee.amp._state import _amp_state
 
 _LABELS = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "Float"}

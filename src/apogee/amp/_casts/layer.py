@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from torch.nn.utils import parametrizations, parametrize
 from torch.utils import checkpoint
 
+from apogee._runtime.casts import switch
 from apogee.amp._casts import compilers, displaced, rules, table
 from apogee.amp._casts.patching import assign, wrap
 from apogee.amp._casts.recurrent import wrap_recurrent
 from apogee.amp._casts.rules import Rule
 from apogee.amp._casts.suspension import remembering_suspension
-from apogee._runtime.casts import switch
 
 _OWN_RULES: dict[str, Rule] = {"cross_entropy": rules.float_cross_entropy, "__ipow__": rules.float_power_in_place}
 _REMEMBER_FIRST, _REMEMBER_SECOND = (functools.partial(remembering_suspension, position) for position in (0, 1))

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.modules import rnn
 
+from apogee._runtime.casts import switch, thread
 from apogee._runtime.versions import TORCH, has_storage, is_compiling
 from apogee.amp._casts import table
 from apogee.amp._casts.convert import holds, log_cast
 from apogee.amp._casts.patching import wrap
 from apogee.amp._casts.rules import FLOAT, Function, half_kernel, name_of, standing_for
-from apogee._runtime.casts import switch, thread
 
 
 def wrap_recurrent(undo: ExitStack) -> None:

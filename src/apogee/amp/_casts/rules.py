@@ -8,10 +8,10 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
+from apogee._runtime.casts import switch, thread
 from apogee._runtime.versions import TORCH
 from apogee.amp._casts.compilers import script_as
 from apogee.amp._casts.convert import call_cast, has_sparse, holds, is_covered, log_cast, rebuilt
-from apogee._runtime.casts import switch, thread
 from apogee.amp._casts.suspension import call_with
 
 Function = Callable[..., Any]
