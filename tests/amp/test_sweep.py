@@ -10,7 +10,6 @@ from torch.nn.utils import parametrizations
 
 from apogee.amp import _casts as casts
 from apogee.linalg import adjugate, det
-from support.compare import BF16, F16, name_of
 from support.machine import HAS_GPU, TORCH
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -32,12 +31,6 @@ NOT_ABOUT_DTYPES = {"backward", "numpy", "map_", "map2_", "cuda", "is_set_to", "
 def where(request):
     if request.param == "cpu" and TORCH < (2, 5):
         pytest.skip("this torch lacks 16-bit CPU kernels for functions that O1 leaves alone")
-    return request.param
-
-
-@pytest.fixture(params=[F16, BF16], ids=name_of)
-def half(request, where):
-    casts.install([where], request.param)
     return request.param
 
 

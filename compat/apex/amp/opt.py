@@ -8,9 +8,10 @@ from typing import Any, Callable, Iterator
 from torch import Tensor
 
 from apogee.amp import disable_casts
+from apogee.amp._block import Block
 from apogee.amp._scaler import LossScaler
 from apogee.amp._state import maybe_print
-from apogee.amp._step import Block, Step
+from apogee.amp._step import Step
 from apogee.optim._wrapper import OptimizerWrapper
 
 

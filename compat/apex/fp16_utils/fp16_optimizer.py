@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from apogee._runtime.tensors import HALVES
+from apogee.amp._block import Block
 from apogee.amp._scaler import LossScaler
 from apogee.amp._stash import parameter_lists
 from apogee.amp._state import maybe_print
-from apogee.amp._step import Block, Phase, Step
+from apogee.amp._step import Phase, Step
 from apogee.optim._checkpoint import require_shape
 from apogee.optim._clip import clip_grad_norm_
 from apogee.optim._wrapper import OptimizerWrapper

@@ -146,9 +146,11 @@ class Gradients:
         copies: list[tuple[Tensor, Tensor]] = []
         sums: list[tuple[Tensor, Tensor, Tensor]] = []
         for param, holder, new in zip(self.params, holders, news):
-            old = spare = self.aside.get(id(param))
+            old = self.aside.get(id(param))
+            is_reusable = old is not None and not (is_zero_tensor(old) or old.is_sparse or old.requires_grad)
+            spare = old if is_reusable else None
             if old is not None and (id(param) in self._carried or is_zero_tensor(old)):
-                old, spare = None, None if is_zero_tensor(old) or old.is_sparse or old.requires_grad else old
+                old = None
             if new is None:
                 results.append(old)
                 unchanged.append(old)

@@ -7,8 +7,9 @@ from typing import Any, Iterator, Sequence
 
 from torch import Tensor
 
+from apogee.amp._block import Block
 from apogee.amp._state import _amp_state
-from apogee.amp._step import Block, Step
+from apogee.amp._step import Step
 from apogee.amp._wide import scaled_copies
 
 

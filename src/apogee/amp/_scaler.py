@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import warnings
 from typing import Any, Callable, Sequence
@@ -84,7 +85,7 @@ class LossScaler:
     def loss_scale(self) -> float:
         return self._loss_scale
 
-    def count_overflow(self, loss_is_broken: Callable[[], bool] = bool) -> None:
+    def count_overflow(self, loss_is_broken: Callable[[], bool] = lambda: False) -> None:
         """Shrink the scale. It only goes below 1 for a loss that a smaller scale could help."""
         with _lock:
             smaller = self._loss_scale / self._scale_factor
@@ -101,13 +102,12 @@ class LossScaler:
             if not self._is_blameless:
                 self._loss_scale = float(max(smaller, self._min_loss_scale or 0.0, SMALLEST_SCALE))
 
-    def count_clean(self, largest_scaled: Callable[[], float] | None = None) -> None:
+    def count_clean(self, largest_scaled: Callable[[], float] = lambda: math.inf) -> None:
         """Grow the scale when it is time, and undo a fall that the scale's size did not cause."""
         with _lock:
-            if self._fell_from is not None and self._loss_scale <= 1 and largest_scaled is not None:
-                # A scale that had to fall this far leaves gradients near float16's limit.
-                if self._is_blameless or largest_scaled() < 1:
-                    self._loss_scale = self._fell_from
+            # A scale that had to fall this far leaves gradients near float16's limit.
+            if self._fell_from is not None and self._loss_scale <= 1 and (self._is_blameless or largest_scaled() < 1):
+                self._loss_scale = self._fell_from
             self._fell_from, self._is_blameless, self._warned, self._has_overflow = None, False, False, False
             self._unskipped += 1
             if self.dynamic and self._unskipped >= self._scale_seq_len:

@@ -1,4 +1,4 @@
-"""Torch's DistributedDataParallel, made to report as our reducers do. It has no hook for a backward that it sits out."""
+"""Torch's DistributedDataParallel, made to report as our reducers do. It has no hook for `no_sync`."""
 
 from __future__ import annotations
 

@@ -14,12 +14,15 @@ from apogee.amp._state import _amp_state
 
 _LABELS = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "Float"}
 _HALF, _FLOAT = torch.float16, torch.float32
+_HAS_IS_CPU = hasattr(Tensor, "is_cpu")
 _SEQUENCES = (list, tuple)
 _SPARSE = tuple(getattr(torch, name) for name in ("sparse_coo", "sparse_csr", "sparse_csc") if hasattr(torch, name))
 
 
 def is_covered(tensor: Tensor) -> bool:
-    if ("cuda" if tensor.is_cuda else tensor.device.type) not in switch.device_types:
+    # Making the `device` object takes longer than all the rest.
+    place = "cuda" if tensor.is_cuda else "cpu" if _HAS_IS_CPU and tensor.is_cpu else tensor.device.type
+    if place not in switch.device_types:
         return False
     kind = type(tensor)
     return kind is Tensor or kind is Parameter or not is_lowering(kind)
