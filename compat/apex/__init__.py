@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 __all__ = ["amp", "fp16_utils", "multi_tensor_apply", "normalization", "optimizers", "parallel", "transformer"]
 # Many libraries import apex only to see whether it is there, so each subpackage loads on first use.
-__getattr__ = importing_getattr(__name__, __all__)
+__getattr__ = importing_getattr(__name__, __all__, RankInfoFormatter="_logging", _library_root_logger="_logging")
 
 
 def __dir__() -> list[str]:
