@@ -81,9 +81,8 @@ class Masters:
         if addresses == self._addresses:
             return
         for weight, master in zip(self.weights, self.masters):
-            if master.device != weight.device:
-                master.data = master.data.to(weight.device)
-                self._prints[id(master)] = self._prints[id(master)].to(weight.device)
+            for tensor in (master, self.fingerprints(master)) if master.device != weight.device else ():
+                tensor.data = tensor.data.to(weight.device)  # in place, since the update holds these very tensors
         masters.mirror_sharing(self.masters, self.weights, list(self._prints.values()))
         self._addresses = addresses
 

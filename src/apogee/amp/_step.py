@@ -194,11 +194,12 @@ class Step(unreduced.Listener):
         self.gradients.put_back(scale, taken)
 
     def unscale(self, scale: float, check: Check, taken: Container[int]) -> list[Tensor]:
-        held, kept = self._held_scale(), 1.0
+        held = self._held_scale()
+        kept = min(scale, held or scale) if self._unscales_itself else 1.0
+        reached = self.gradients.unscale(kept / scale, kept / (held or 1.0), check, taken)
         if self._unscales_itself:
-            kept = min(scale, held or scale)
             _driver.set_gradient_scale(self._optimizer(), kept)
-        return self.gradients.unscale(kept / scale, kept / (held or 1.0), check, taken)
+        return reached
 
     def pin(self, block: Block, reached: Sequence[Tensor]) -> None:
         if self._is_sharded:
