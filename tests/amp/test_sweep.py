@@ -10,7 +10,6 @@ from torch.nn.utils import parametrizations
 
 from apogee.amp import _casts as casts
 from apogee.linalg import adjugate, det
-from support.compare import BF16, F16, name_of
 from support.machine import HAS_GPU, TORCH
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -32,12 +31,6 @@ NOT_ABOUT_DTYPES = {"backward", "numpy", "map_", "map2_", "cuda", "is_set_to", "
 def where(request):
     if request.param == "cpu" and TORCH < (2, 5):
         pytest.skip("this torch lacks 16-bit CPU kernels for functions that O1 leaves alone")
-    return request.param
-
-
-@pytest.fixture(params=[F16, BF16], ids=name_of)
-def half(request, where):
-    casts.install([where], request.param)
     return request.param
 
 
@@ -94,6 +87,12 @@ def modules():
         yield way, lambda way=way: parametrizations.orthogonal(nn.Linear(2, 3), orthogonal_map=way)
 
 
+def test_an_einsum_that_was_imported_before():
+    einsum, x = torch.einsum, torch.ones(2, 2)
+    casts.install(["cpu"])
+    assert einsum("ij,jk", x @ x, x).tolist() == [[4, 4], [4, 4]]
+
+
 def test_every_module_and_parametrization(where, half):
     def trained(build):
         def run(*inputs):
@@ -118,7 +117,7 @@ def test_every_module_and_parametrization(where, half):
     assert failures == {} and len(tried) > 120 and {"cayley", "spectral_norm", "LSTM"} <= tried
 
 
-@pytest.mark.parametrize("function", [det, adjugate, torch.inverse, lambda a: torch.svd_lowrank(a, 2)[1]])
+@pytest.mark.parametrize("function", [det, adjugate, lambda a: a.inverse(), lambda a: torch.svd_lowrank(a, 2)[1]])
 def test_linear_algebra_on_a_product(function):
     a = torch.tensor([[2.0, 1.0], [1.0, 3.0]])
     want = function((a @ a).double())
