@@ -76,6 +76,10 @@ struct Chunk {
   DEVICE void read(const T* from) {
     UNROLLED for (int i = 0; i < BYTES / ALIGNMENT; ++i) read_bytes((const char*)from + i * ALIGNMENT, words[i]);
   }
+  // For the last read of memory that is still in the cache.
+  DEVICE void consume(const T* from) {
+    UNROLLED for (int i = 0; i < BYTES / ALIGNMENT; ++i) consume_bytes((const char*)from + i * ALIGNMENT, words[i]);
+  }
   // Makes the compiler unpack the items again, where it would keep each in a register of its own.
   DEVICE void repack() {
     UNROLLED for (int i = 0; i < BYTES / 4; ++i) conceal(words[i / (ALIGNMENT / 4)][i % (ALIGNMENT / 4)]);
@@ -92,11 +96,13 @@ struct Chunk<T, COUNT, false> {
 
   DEVICE void load(const T* from) { UNROLLED for (int i = 0; i < COUNT; ++i) items[i] = from[i]; }
   DEVICE void read(const T* from) { load(from); }
+  DEVICE void consume(const T* from) { load(from); }
   DEVICE void repack() {}
   DEVICE void store(T* to) const { UNROLLED for (int i = 0; i < COUNT; ++i) to[i] = items[i]; }
 };
 
 DEVICE double quotient(double top, double bottom) { return top / bottom; }
+DEVICE double inverse(double value) { return 1 / value; }
 DEVICE double root(double value) { return sqrt(value); }
 DEVICE double exponential(double value) { return exp(value); }
 
@@ -110,6 +116,9 @@ template <class Real>
 DEVICE Real maximum(Real a, Real b) { return a > b || a != a ? a : b; }
 template <class Real>
 DEVICE Real minimum(Real a, Real b) { return a < b || a != a ? a : b; }
+
+template <class Real>
+DEVICE Real logistic(Real value) { return inverse(1 + exponential(-value)); }
 
 template <class Real>
 DEVICE bool is_finite(Real value) { return value - value == 0; }

@@ -22,6 +22,17 @@ DEVICE void read_bytes(const void* from, unsigned (&words)[2]) {
   asm volatile("ld.global.nc.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(from));
 }
 
+// The cache gives these lines up first.
+DEVICE void consume_bytes(const void* from, unsigned (&words)[4]) {
+  asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(from));
+}
+
+DEVICE void consume_bytes(const void* from, unsigned (&words)[2]) {
+  asm volatile("ld.global.cs.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(from));
+}
+
 DEVICE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
 DEVICE void conceal(unsigned& word) { asm volatile("" : "+r"(word)); }
@@ -60,6 +71,13 @@ DEVICE unsigned short bfloat16_of_float(float value) {
 DEVICE float quotient(float top, float bottom) {
   float result;
   asm("div.full.f32 %0, %1, %2;" : "=f"(result) : "f"(top), "f"(bottom));
+  return result;
+}
+
+// One instruction, within one unit in the last place. Subnormal arguments and results count as 0.
+DEVICE float inverse(float value) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
   return result;
 }
 

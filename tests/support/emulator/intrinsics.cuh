@@ -13,6 +13,8 @@ DEVICE void load_bytes(const void* from, unsigned (&words)[WORDS]) {
 
 template <int WORDS>
 DEVICE void read_bytes(const void* from, unsigned (&words)[WORDS]) { load_bytes(from, words); }
+template <int WORDS>
+DEVICE void consume_bytes(const void* from, unsigned (&words)[WORDS]) { load_bytes(from, words); }
 DEVICE void prefetch(const void*) {}
 DEVICE void conceal(unsigned&) {}
 
@@ -38,5 +40,6 @@ DEVICE unsigned short half_of_float(float value) {
 }
 
 DEVICE float quotient(float top, float bottom) { return top / bottom; }
+DEVICE float inverse(float value) { return 1 / value; }
 DEVICE float root(float value) { return sqrt(value); }
 DEVICE float exponential(float value) { return exp(value); }
