@@ -170,7 +170,7 @@ def test_the_operators_describe_their_results_truly(kernels, sample):
     calls, inputs = [], sample.inputs(Maker(kernels, F32), *sample.checked[min(1, len(sample.checked) - 1)])
     with Watch():
         outcome(sample.ours, inputs)
-    assert calls and backend(kernels) == "kernels"
+    assert bool(calls) == sample.is_registered and backend(kernels) == "kernels"
     for operator, args in calls:
         torch.library.opcheck(operator, tuple(args), test_utils=("test_schema", "test_faketensor"))
 

@@ -37,6 +37,13 @@ def can_read(tensor: Tensor) -> bool:
     return not tensor.is_cuda and not _is_watched() and is_on_host(tensor)
 
 
+def is_eager(*tensors: Tensor | None) -> bool:
+    """Whether the eager route is open, for an op that is no Pass because the number of its tensors varies."""
+    if _is_watched():
+        return False
+    return all([tensor is None or type(tensor) is torch.nn.Parameter or is_plain(tensor) for tensor in tensors])
+
+
 def _is_watched() -> bool:
     return is_compiling() or is_tracing() or is_transforming() or has_dispatch_mode()
 

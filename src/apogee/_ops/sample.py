@@ -49,6 +49,7 @@ class Sample(NamedTuple):
     on_gpu: Sequence[Timed] = ()
     on_cpu: Sequence[Size] = ()  # in float32
     multiplies_matrices: bool = False  # so it rounds on the way, and in float32 it may use TF32
+    is_registered: bool = True  # unless whatever watches torch's operators gets to see only torch's own
     times_torch: bool = True  # unless `torchs` is a loop that nobody would train with
 
 
