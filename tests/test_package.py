@@ -10,7 +10,6 @@ import apex
 import apex_C
 from apex import _autocast_utils
 from apex.multi_tensor_apply import MultiTensorApply, multi_tensor_applier
-from apogee.ops.autocast import map_leaves
 from support.compare import assert_same
 from support.machine import ROOT, run_python
 
@@ -94,7 +93,7 @@ def test_autocast_helpers_while_it_is_on(gpu):
 def test_containers_keep_their_types_when_cast():
     pair = collections.namedtuple("Pair", "first second")
     given = collections.OrderedDict(a=pair(torch.ones(1), "text"), b=range(3))
-    cast = map_leaves(lambda x: x.half() if torch.is_tensor(x) else x, given)
+    cast = _autocast_utils._map_leaves(lambda x: x.half() if torch.is_tensor(x) else x, given)
     assert (type(cast), type(cast["a"]), cast["a"].second, cast["b"]) == (type(given), pair, "text", range(3))
     assert (cast["a"].first.dtype, given["a"].first.dtype) == (torch.half, torch.float)
 

@@ -1,3 +1,3 @@
 """Apex's extension that adds a weight gradient to a running total."""
 
-from apogee.ops.weight_gradient import wgrad_gemm_accum_fp16, wgrad_gemm_accum_fp32
+from fused_weight_gradient_mlp_cuda._accumulate import wgrad_gemm_accum_fp16, wgrad_gemm_accum_fp32

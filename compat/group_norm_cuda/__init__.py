@@ -7,7 +7,7 @@ import enum
 import torch
 from torch import Tensor
 
-from apogee.ops import group_norm as _ops
+from apex.contrib.group_norm import _explicit
 
 
 class Algo(enum.IntEnum):
@@ -21,11 +21,11 @@ OnePass, TwoPass = Algo.OnePass, Algo.TwoPass
 def forward(x: Tensor, G: int, w: Tensor, b: Tensor, eps: float, passes: int, with_swish: bool = False) -> list[Tensor]:
     """The result, and the statistics that `backward` takes."""
     with torch.no_grad():
-        return list(_ops.forward_with_stats(x, int(G), w, b, float(eps), bool(with_swish)))
+        return list(_explicit.forward(x, G, w, b, eps, with_swish))
 
 
 def backward(
     dy: Tensor, sums: Tensor, x: Tensor, G: int, w: Tensor, b: Tensor, eps: float, passes: int, with_swish: bool = False
 ) -> list[Tensor | None]:
     """The gradients of `x`, `w` and `b`."""
-    return list(_ops.backward_from_stats(dy, sums, x, int(G), w, b, bool(with_swish)))
+    return list(_explicit.backward(dy, sums, x, G, w, b, with_swish))

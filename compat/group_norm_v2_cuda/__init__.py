@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from apogee.ops import group_norm as _ops
+from apex.contrib.group_norm import _explicit
 
 
 def gn(
@@ -20,9 +20,9 @@ def gn(
 ) -> Tensor:
     """The result. `mean_var_out` receives the statistics that `gn_bwd` takes."""
     with torch.no_grad():
-        y, stats = _ops.forward_with_stats(x, int(num_groups), w, b, float(eps), bool(silu))
+        y, stats = _explicit.forward(x, num_groups, w, b, eps, silu)
         if mean_var_out is not None:
-            _ops.check_stats(mean_var_out, x, int(num_groups))
+            _explicit.check_stats(mean_var_out, x, num_groups)
             mean_var_out.copy_(stats.view(mean_var_out.shape))
     return y
 
@@ -39,4 +39,4 @@ def gn_bwd(
     sm_margin: int = 0,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The gradients of `x`, `w` and `b`."""
-    return _ops.backward_from_stats(grad_output, mean_var, x, int(num_groups), w, b, bool(silu))
+    return _explicit.backward(grad_output, mean_var, x, num_groups, w, b, silu)

@@ -13,6 +13,12 @@ _IDLE = f"{__name__}:idle"  # for a hook that has no job any more
 
 # old module: {old name: "module:name"}
 MOVED: dict[str, dict[str, str]] = {
+    "apogee.nn.dense": {name: f"apex.fused_dense:{name}" for name in ("FusedDense", "FusedDenseGeluDense")},
+    "apogee.nn.group_norm": {"GroupNorm": "apex.contrib.group_norm:GroupNorm"},
+    "apogee.nn.mlp": {"MLP": "apogee.nn:MLP"},
+    "apogee.ops.dense": {"dense_gelu_dense": "apogee._ops.dense:dense_gelu_dense"},
+    "apogee.ops.group_norm": {"group_norm": "apogee._ops.group_norm:normalize"},
+    "apogee.ops.mlp": {"mlp_function": "apogee._ops.dense:mlp_function"},
     "apogee.nn.layer_norm": {
         **{name: f"apogee.nn:{name}" for name in ("FusedLayerNorm", "FusedRMSNorm")},
         **{name: f"apex.normalization:{name}" for name in ("MixedFusedLayerNorm", "MixedFusedRMSNorm")},

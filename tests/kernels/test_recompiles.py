@@ -8,7 +8,6 @@ from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
 from apex.transformer.functional import fused_rope as rope
 from apex.transformer.functional import fused_softmax as softmax
 from apogee import nn
-from apogee.nn.group_norm import GroupNorm
 from apogee.nn.transducer import TransducerLoss
 from support.compare import F16
 from support.recorder import recording
@@ -31,7 +30,8 @@ def transducer(batch, length):
 OPS = {
     "layer_norm": lambda batch, length: nn.FusedLayerNorm(96, dtype=F16)(leaf(batch, length, 96)),
     "rms_norm": lambda batch, length: nn.FusedRMSNorm(96, dtype=F16)(leaf(batch, length, 96)),
-    "group_norm": lambda batch, length: GroupNorm(4, 32, dtype=F16)(leaf(batch, length, 3, 32).movedim(-1, 1)),
+    "group_norm": lambda batch, length: nn.GroupNorm(4, 32, dtype=F16)(leaf(batch, length, 3, 32).movedim(-1, 1)),
+    "mlp": lambda batch, length: nn.MLP([8, 16]).half()(leaf(batch, length, 8)),
     "cross_entropy": lambda batch, length: SoftmaxCrossEntropyLoss.apply(
         leaf(batch * length, 50), labels(batch * length)
     ),

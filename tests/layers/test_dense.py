@@ -1,10 +1,12 @@
 """The dense layers and the MLP, which share one implementation."""
 
+import itertools
 import pickle
 
 import pytest
 import torch
 from torch import nn
+from torch.autograd.functional import jacobian
 
 import fused_dense_cuda
 import mlp_cuda
@@ -18,8 +20,6 @@ from apex.fused_dense import (
     fused_dense,
 )
 from apex.mlp import MLP, MlpFunction, mlp_function
-from apogee.ops import dispatch
-from apogee.portable import dense as portable
 from support.compare import BF16, F16, F32, F64, FLOATS, assert_rounded, assert_same, exact, name_of, snapshot
 from support.machine import HAS_TORCHSCRIPT, needs_torch
 
@@ -105,27 +105,35 @@ def test_leading_dimensions_and_strides(name, leading, device):
     check(name, build(name, device), draw(*leading, 16, device=device)[..., ::2])
 
 
-@pytest.mark.parametrize("activation, function", [(portable.RELU, torch.relu), (portable.GELU, gelu)])
-@pytest.mark.parametrize("shape", [(131, 300), (2100, 1)], ids=str)
-def test_bias_gradient_over_many_tiles(activation, function, shape, device):
-    x, grad = (4 * torch.randn(2, *shape, device=device)).unbind()
-    kept = x.relu() if activation == portable.RELU else x
-    got = dispatch.choose(portable.activation_and_bias_gradients, x)(grad, kept, activation)
-    leaf = exact(x).requires_grad_()
-    (want,) = torch.autograd.grad(function(leaf), leaf, exact(grad))
-    assert_rounded(got[0], want, operations=32)
-    assert_rounded(got[1], want.sum(0), operations=64)
+@pytest.mark.parametrize("name", ["relu", "gelu"])
+@pytest.mark.parametrize("rows", [1100, 4500])
+def test_bias_gradients_over_many_tiles(name, rows, device):
+    check(name, build(name, device, F32), draw(rows, 8, device=device, dtype=F32))
 
 
-def test_large_batches_get_the_kernel_unasked(gpu, monkeypatch):
+@pytest.mark.parametrize("dtype", [F16, F32], ids=name_of)
+def test_every_way_of_launching(gpu, dtype):
+    for rows, width in itertools.product([1, 1025, 4096, 4097, 70000], [1, 3, 6, 12, 72, 264, 1030]):
+        x, weight, bias = (draw(*shape, device=gpu, dtype=dtype) for shape in [(rows, 8), (width, 8), (width,)])
+        y, grad = mlp_function(1, 1, x, weight, bias), draw(rows, width, device=gpu, dtype=dtype).detach()
+        before = (grad * (y > 0)).double()
+        for got, want in zip(torch.autograd.grad(y, [x, bias], grad), [before @ weight.double(), before.sum(0)]):
+            assert_rounded(got, exact(want), dtype)
+
+
+def test_a_small_batch_takes_one_launch_for_each_layer(emulated, monkeypatch):
     monkeypatch.delenv("APOGEE_BACKEND")
-    model, x = build("relu", gpu, F32), draw(64, 8, device=gpu, dtype=F32)
-    want = expected("relu", [x, *model.parameters()], torch.ones(64, 16))
-    chosen, choose = [], dispatch.choose
-    monkeypatch.setattr(dispatch, "choose", lambda *args: chosen.append(choose(*args)) or chosen[-1])
-    got = torch.autograd.grad(model(x.repeat(2**14, 1)).sum() / 2**14, [model.bias_0, model.bias_1])
-    assert [function.__module__ for function in chosen] == ["apogee.kernels.dense"] * 2
-    assert_near(got, [want[3], want[5]], F32)
+    y, before = build("relu", "cpu")(draw(6, 8, device="cpu")), len(emulated.cuda.launches)
+    y.sum().backward()
+    assert emulated.cuda.launches[before:] == ["differentiate"] * 2
+
+
+@needs_torch(1, 11)
+@pytest.mark.parametrize("name", ["relu", "sigmoid", "gelu"])
+def test_a_vectorized_jacobian(name, device):
+    model, x = build(name, device), draw(2, 2, 8, device=device)
+    want = jacobian(lambda x: reference(name, x, [exact(each) for each in model.parameters()]), exact(x))
+    assert_near([jacobian(model, x, vectorize=True)], [want], F64)
 
 
 def as_function(name, x, *parameters):
@@ -229,6 +237,15 @@ def test_tracing_and_pickling(name):
     traced = [torch.jit.trace(model, x[:2])] if HAS_TORCHSCRIPT else []
     for copy in (*traced, torch.fx.symbolic_trace(model), pickle.loads(pickle.dumps(model))):
         assert_near([copy(x)], [model(x).detach()], F64)
+
+
+@main_models
+def test_pickles_with_the_released_names(name):
+    model, x = build(name, "cpu"), draw(6, 8, device="cpu")
+    old_home = b"apogee.nn.mlp" if name == "relu" else b"apogee.nn.dense"
+    data = pickle.dumps(model, protocol=2).replace(type(model).__module__.encode(), old_home)
+    assert old_home in data
+    assert_same(pickle.loads(data)(x), model(x))
 
 
 def test_mlp_uses_its_registered_parameters():

@@ -1,5 +1,7 @@
 """GroupNorm's values and gradients, against float64."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -57,7 +59,7 @@ def check(layer, x, grad, run=None):
         ((2, 72, 23, 25), 3, "Swish"),  # several bands, the last one short
         ((3, 15, 7), 5, None),
         ((2, 6, 2, 3, 4), 6, ""),
-        ((1, 1030, 2, 2), 1, "silu"),  # a group wider than a tile of the fold
+        ((1, 1030, 2, 2), 1, "silu"),  # a group that takes a launch of its own to fold
     ],
 )
 def test_channels_last_input_of_any_size(device, shape, groups, act):
@@ -91,6 +93,21 @@ def test_other_layouts(device, shape, affine):
     check(layer, x[::2], grad[::2])
     if len(shape) == 4:
         check(layer, x.transpose(2, 3), grad.transpose(2, 3))
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 1100), (1, 1030, 4)], ids=str)
+def test_contiguous_input_with_long_rows_or_wide_groups(device, shape):
+    layer, x, grad = make(shape, 1, device)
+    check(layer, x.contiguous(), grad)
+
+
+@pytest.mark.parametrize("dtypes", [(BF16, F32), (F32, F32), (F64, F64)], ids=name_of)
+def test_every_way_of_launching(gpu, dtypes):
+    sizes = itertools.product([(3, 3), (8, 1), (24, 2), (66, 66), (136, 8), (2056, 2)], [1, 5, 264, 1032, 4100])
+    for (channels, groups), positions in sizes:
+        layer, x, grad = make((2, channels, positions), groups if positions > 5 else 1, gpu, *dtypes)
+        check(layer, x, grad)
+        check(layer, x.contiguous(), grad)
 
 
 def test_gradients_of_any_layout_and_views_at_odd_addresses(device):

@@ -12,8 +12,9 @@ import group_norm_cuda
 import group_norm_v2_cuda
 from apex import amp
 from apex.contrib.group_norm import GroupNorm, group_norm
+from apogee import nn
 from support.compare import BF16, assert_rounded, assert_same, exact
-from support.machine import needs_torch, needs_torchscript
+from support.machine import HAS_TORCHSCRIPT, needs_torch, needs_torchscript
 
 SHAPE = (2, 24, 3, 5)
 
@@ -35,13 +36,29 @@ def test_a_new_module():
     assert not layer._check_legality(x) and not layer._check_v2_legality(x)
 
 
+def test_the_function_and_torchs_options(device):
+    layer, x, _ = make(SHAPE, 4, device)
+    lean = nn.GroupNorm(4, 24, eps=None, bias=False, device=device)
+    assert list(lean.state_dict()) == ["weight"] and lean.extra_repr().endswith("affine=True, bias=False")
+    want = torch.group_norm(exact(x / 1e4).contiguous(), 4, eps=2.0**-23)
+    for module in (lean, torch.jit.script(lean)) if HAS_TORCHSCRIPT else (lean,):
+        assert_rounded(module(x / 1e4), want, operations=32)
+    assert_same(nn.functional.group_norm(x, 4, layer.weight, layer.bias, activation="silu"), layer(x))
+
+
+def test_autocast_leaves_a_large_float32_input_alone(device):
+    layer, x, grad = make(SHAPE, 4, device)
+    with torch.autocast(device.type, dtype=torch.float16 if device.type == "cuda" else BF16):
+        check(layer, x * 1e5, grad)
+
+
 def test_bad_input(device):
     with pytest.raises(ValueError, match="divisible"):
         GroupNorm(5, 24)
     with pytest.raises(ValueError, match="relu"):
         GroupNorm(4, 24, act="relu")
     layer, x, grad = make(SHAPE, 4, device)
-    with pytest.raises(RuntimeError, match=r"\(24,\).*\(2, 12, 3, 5\)"):
+    with pytest.raises(RuntimeError, match=r"channels, must have shape \[12\], not \[24\]"):
         layer(x[:, :12])
     with pytest.raises(RuntimeError, match="int64"):
         layer(x.long())
@@ -53,7 +70,7 @@ def test_bad_input(device):
             group_norm.cuda_group_norm_nhwc_one_pass(x, *args)
     with pytest.raises(RuntimeError, match="16 float32"):
         group_norm_cuda.backward(grad, x.new_zeros(8), x, 4, weight, bias, 1e-5, 1, True)
-    with pytest.raises(RuntimeError, match="does not match"):
+    with pytest.raises(RuntimeError, match="gradient must have shape"):
         group_norm_cuda.backward(grad[:1], x.new_zeros(16), x, 4, weight, bias, 1e-5, 1, True)
 
 
@@ -95,12 +112,13 @@ def test_apexs_registered_ops(device):
     assert_all_rounded(torch.autograd.grad(traced(), [x, *layer.parameters()], grad), wanted[1:])
 
 
-def test_copies_and_apexs_pickles(device):
+def test_copies_and_pickles(device):
     layer, x, grad = make(SHAPE, 4, device)
     layer.__dict__["sm"] = 80  # which Apex stores
-    data = pickle.dumps(layer, protocol=2).replace(b"apogee.nn.group_norm", b"apex.contrib.group_norm.group_norm")
-    assert b"apogee" not in data
-    for twin in (pickle.loads(data), copy.deepcopy(layer)):
+    data = pickle.dumps(layer, protocol=2)
+    released = data.replace(b"apex.contrib.group_norm.group_norm", b"apogee.nn.group_norm")
+    assert b"apogee" not in data and released != data
+    for twin in (pickle.loads(data), pickle.loads(released), copy.deepcopy(layer)):
         assert_same(results(twin, x, grad), results(layer, x, grad))
 
 

@@ -14,11 +14,12 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from apogee._ops import cross_entropy as _cross_entropy
+from apogee._ops import group_norm as _group_norm
 from apogee._ops import rotary as _rotary
 from apogee._ops.define import as_one_node
 from apogee._ops.layer_norm import default_eps, norm
 
-__all__ = ["cross_entropy", "layer_norm", "rms_norm", "rotary"]
+__all__ = ["cross_entropy", "group_norm", "layer_norm", "rms_norm", "rotary"]
 
 OneOrTwo = TypeVar("OneOrTwo", Tensor, "tuple[Tensor, Tensor]")
 
@@ -76,6 +77,32 @@ def rms_norm(
         tensor([-1.,  2.])
     """
     return _normalize(input, normalized_shape, weight, None, eps, True, plus_one, out_dtype)
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float | None = 1e-5,
+    *,
+    activation: str | None = None,
+) -> Tensor:
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, over each group of a sample's channels and all positions.
+
+    The input has shape [samples, channels, ...], and `weight` and `bias` have a value for each channel. The result is
+    channels-last if the input is, and otherwise contiguous. Unlike torch's, it takes operands of different dtypes, and
+    autocast does not widen its result.
+
+    Args:
+        eps: None stands for float32's machine epsilon, or float64's for a float64 input.
+        activation: "silu", or its other name "swish", multiplies the result by its sigmoid in the same kernel.
+
+    Example:
+        >>> group_norm(torch.tensor([[1.0, 3.0, 8.0, 4.0]]), 2, eps=0.0)
+        tensor([[-1.,  1.,  1., -1.]])
+    """
+    return _group_norm.normalize(input, num_groups, weight, bias, eps, _group_norm.is_silu(activation))
 
 
 def cross_entropy(

@@ -8,8 +8,8 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
+from apogee._ops.define import follow_autocast
 from apogee.ops import softmax as ops
-from apogee.ops.autocast import cast_if_autocast_enabled
 from apogee.portable.softmax import future_keys
 
 MaskFunction = Callable[[Tensor, Tensor], Tensor]
@@ -52,7 +52,7 @@ class GenericScaledMaskedSoftmax(ScaledMaskedSoftmax):
 
 def scaled_masked_softmax(inputs: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     """softmax(scale * inputs) for [batch, heads, queries, keys]. Keys get 0 where the mask is not zero."""
-    return ops.softmax(cast_if_autocast_enabled(inputs)[0], mask, scale, False)
+    return ops.softmax(follow_autocast(inputs)[0], mask, scale, False)
 
 
 def generic_scaled_masked_softmax(inputs: Tensor, mask: Tensor | None, scale: float) -> Tensor:
@@ -63,7 +63,7 @@ def scaled_upper_triang_masked_softmax(inputs: Tensor, _: Any, scale: float) -> 
     """softmax(scale * inputs) for [batch, heads, length, length]. Keys after their query get 0."""
     if inputs.dim() != 4 or inputs.shape[2] != inputs.shape[3]:
         raise AssertionError(f"Causal inputs must have shape [batch, heads, length, length], not {list(inputs.shape)}.")
-    return ops.softmax(cast_if_autocast_enabled(inputs)[0].flatten(0, 1), None, scale, True).view(inputs.shape)
+    return ops.softmax(follow_autocast(inputs)[0].flatten(0, 1), None, scale, True).view(inputs.shape)
 
 
 def get_batch_per_block(sq: int, sk: int, b: int, np: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apogee.ops import conv_bias_relu as _ops
+from apex.contrib.conv_bias_relu import _convolution as _ops
 
 ConvBias = _ops.conv_bias
 ConvBiasReLU = _ops.conv_bias_relu

@@ -13,7 +13,6 @@ import torch
 from apogee.cli.bench import (
     amp,
     ddp,
-    dense,
     fsdp,
     gradcheck,
     layers,
@@ -36,7 +35,6 @@ SUITES = [
         amp,
         layers,
         norm_stacks,
-        dense,
         linalg,
         gradcheck,
         ddp,

@@ -1,16 +1,18 @@
-"""Checking and casting the operands of matrix products and convolutions, which must share one dtype."""
+"""Checking, casting and flattening the operands of matrix products and convolutions, which must share one dtype."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 from typing import Any, ContextManager, Sequence
 
 import torch
 from torch import Tensor
 
+from apogee._ops.dense.reference import unwrapped
 from apogee._runtime.tensors import FLOATS, HALVES
 from apogee._runtime.versions import autocast_dtype
-from apogee.portable.dense import unwrapped
 
 _NOTHING = contextlib.nullcontext()
 
@@ -30,6 +32,25 @@ def cast_target(x: Tensor) -> torch.dtype | None:
 def cast(tensor: Any, dtype: torch.dtype) -> Any:
     eligible = isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype is not torch.float64
     return tensor.to(dtype) if eligible else tensor
+
+
+def prepared(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> tuple[Tensor, Any, Any]:
+    """The operands in the dtype that mixed precision asks for."""
+    dtype = cast_target(x)
+    if dtype is None:
+        return x, weights, biases
+    return cast(x, dtype), [cast(weight, dtype) for weight in weights], [cast(bias, dtype) for bias in biases]
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    if x.dim() == 2:
+        return x
+    return x.reshape(functools.reduce(operator.mul, x.shape[:-1], 1), x.shape[-1])  # a batched gradient has no flatten
+
+
+def with_leading_dimensions(matrix: Tensor, x: Tensor) -> Tensor:
+    """Autograd forbids writes into a view that a Function returns, so this does not count as one."""
+    return matrix if x.dim() == 2 else torch.ops.aten._unsafe_view(matrix, [*x.shape[:-1], matrix.shape[1]])
 
 
 def check_input(x: Tensor) -> None:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
+from apogee._ops.dense.operands import cast, cast_target, check_input, check_operand, without_autocast
+from apogee._ops.dense.reference import NONE, RELU, activate, activation_gradient, unwrapped, widened_on_old_cpus
 from apogee._runtime.versions import TORCH, is_compiling, is_tracing
-from apogee.ops.dense_operands import cast, cast_target, check_input, check_operand, without_autocast
-from apogee.portable.dense import NONE, RELU, activate, activation_gradient, unwrapped, widened_on_old_cpus
 
 _convolve = widened_on_old_cpus(unwrapped.conv2d)
 

@@ -8,7 +8,10 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor, nn
 
-from apogee.ops.mlp import ACTIVATIONS, mlp_function
+from apogee._ops.dense import mlp_function
+from apogee._ops.dense.reference import NONE, RELU, SIGMOID
+
+_ACTIVATIONS = {"none": NONE, "relu": RELU, "sigmoid": SIGMOID}
 
 
 class MLP(nn.Module):
@@ -16,14 +19,14 @@ class MLP(nn.Module):
 
     def __init__(self, mlp_sizes: Sequence[int], bias: bool = True, activation: str = "relu") -> None:
         super().__init__()
-        if not isinstance(activation, str) or activation not in ACTIVATIONS:
+        if not isinstance(activation, str) or activation not in _ACTIVATIONS:
             raise TypeError(f"activation is {activation!r}; it must be 'none', 'relu' or 'sigmoid'.")
         if len(mlp_sizes) < 2:
             raise ValueError(f"mlp_sizes is {mlp_sizes!r}; it needs the input's width and at least one more.")
         self.mlp_sizes = list(mlp_sizes)
         self.num_layers = len(mlp_sizes) - 1
         self.bias = 1 if bias else 0
-        self.activation = ACTIVATIONS[activation]
+        self.activation = _ACTIVATIONS[activation]
         for index, (width, height) in enumerate(zip(self.mlp_sizes, self.mlp_sizes[1:])):
             self.register_parameter(f"weight_{index}", nn.Parameter(torch.empty(height, width)))
             if bias:

@@ -7,11 +7,10 @@ import functools
 import torch
 from torch import Tensor
 
+from apogee._ops.dense.operands import as_matrix, check_input, check_operand
+from apogee._ops.dense.reference import unwrapped
 from apogee._runtime.tensors import compute_dtype, is_expanded
 from apogee._runtime.versions import TORCH, is_compiling
-from apogee.ops.dense_chain import as_matrix
-from apogee.ops.dense_operands import check_input, check_operand
-from apogee.portable.dense import unwrapped
 
 
 @functools.lru_cache(maxsize=None)

@@ -54,25 +54,22 @@ def activate(x: Tensor, activation: int) -> Tensor:
     return (wide * torch.sigmoid(wide * (GELU_LINEAR + GELU_CUBIC * wide * wide))).to(x.dtype)
 
 
-def layer(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> tuple[Tensor, Tensor | None]:
-    """The result, and the tensor from which the activation's slope follows."""
+def layer(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> tuple[Tensor, Any]:
+    """The result, and the activation's input if that is a GELU."""
     before = linear(x, weight, bias)
-    if activation == NONE:
-        return before, None
-    after = activate(before, activation)
-    return after, before if activation == GELU else after
+    return activate(before, activation), before if activation == GELU else None
 
 
-def fused_layer(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> tuple[Tensor, Tensor | None]:
+def fused_layer(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> tuple[Tensor, Any]:
     """`layer` for a matrix, with the ReLU in the product's epilogue. Torch skips the epilogue of an empty product."""
     if activation == RELU and bias is not None and TORCH >= (2, 5) and x.numel() > 0:
-        result = unwrapped._addmm_activation(bias, x, weight.t())
-        return result, result
+        return unwrapped._addmm_activation(bias, x, weight.t()), None
     return layer(x, weight, bias, activation)
 
 
 @widened_on_old_cpus
 def activation_gradient(grad: Tensor, kept: Tensor, activation: int) -> Tensor:
+    """`kept` is GELU's input, or the others' output."""
     if activation == RELU:
         return _relu_backward(grad, kept, 0)
     if activation == SIGMOID:
@@ -87,8 +84,3 @@ def activation_gradient(grad: Tensor, kept: Tensor, activation: int) -> Tensor:
 @widened_on_old_cpus
 def bias_gradient(grad: Tensor) -> Tensor:
     return unwrapped.sum(grad, 0)
-
-
-def activation_and_bias_gradients(grad: Tensor, kept: Tensor, activation: int) -> tuple[Tensor, Tensor]:
-    grad = activation_gradient(grad, kept, activation)
-    return grad, bias_gradient(grad)

@@ -1,0 +1,65 @@
+"""GroupNorm with an optional SiLU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from apogee._ops.group_norm import is_silu, normalize
+from apogee._ops.group_norm.reference import by_operator
+
+
+class GroupNorm(nn.Module):
+    """`torch.nn.GroupNorm`, followed by SiLU if `act` is "silu" or "swish". `functional.group_norm` says more."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float | None = 1e-5,
+        affine: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        act: str | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        if num_groups < 1 or num_channels % num_groups != 0:
+            raise ValueError(f"num_channels ({num_channels}) must be divisible by num_groups ({num_groups}).")
+        is_silu(act)
+        self.num_groups = num_groups
+        self.num_channels = num_channels
+        self.eps = eps
+        self.affine = affine
+        self.act = act and act.lower()
+        self.weight: Tensor | None
+        self.bias: Tensor | None
+        for name, present in (("weight", affine), ("bias", affine and bias)):
+            parameter = nn.Parameter(torch.empty(num_channels, device=device, dtype=dtype)) if present else None
+            self.register_parameter(name, parameter)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            nn.init.ones_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            silu = self.act is not None and self.act != ""
+            if self.eps is None:
+                eps = 2.0**-52 if input.dtype == torch.float64 else 2.0**-23
+            else:
+                eps = float(self.eps)
+            return by_operator(input, self.weight, self.bias, self.num_groups, eps, silu)
+        else:  # TorchScript skips only an explicit branch
+            return normalize(input, self.num_groups, self.weight, self.bias, self.eps, is_silu(self.act))
+
+    def extra_repr(self) -> str:
+        text = f"{self.num_groups}, {self.num_channels}, eps={self.eps}, affine={self.affine}"
+        text = f"{text}, bias=False" if self.affine and self.bias is None else text
+        return f"{text}, act={self.act}" if self.act else text
