@@ -52,7 +52,7 @@ def dtype_of(tensor: Tensor | None) -> torch.dtype:
 
 
 def power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
+    return 1 << max(int(least) - 1, 0).bit_length()
 
 
 def divide_up(count: int, size: int) -> int:
