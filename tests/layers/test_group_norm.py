@@ -95,7 +95,7 @@ def test_other_layouts(device, shape, affine):
         check(layer, x.transpose(2, 3), grad.transpose(2, 3))
 
 
-@pytest.mark.parametrize("shape", [(1, 4, 1100), (1, 1030, 4)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 4, 4100), (1, 1030, 4)], ids=str)
 def test_contiguous_input_with_long_rows_or_wide_groups(device, shape):
     layer, x, grad = make(shape, 1, device)
     check(layer, x.contiguous(), grad)

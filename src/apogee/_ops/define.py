@@ -39,9 +39,7 @@ def can_read(tensor: Tensor) -> bool:
 
 def is_eager(*tensors: Tensor | None) -> bool:
     """Whether the eager route is open, for an op that is no Pass because the number of its tensors varies."""
-    if _is_watched():
-        return False
-    return all([tensor is None or type(tensor) is torch.nn.Parameter or is_plain(tensor) for tensor in tensors])
+    return not _is_watched() and all(t is None or type(t) is torch.nn.Parameter or is_plain(t) for t in tensors)
 
 
 def _is_watched() -> bool:

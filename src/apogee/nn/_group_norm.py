@@ -50,7 +50,9 @@ class GroupNorm(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
-            silu = self.act is not None and self.act != ""
+            silu = False
+            if self.act is not None:  # as a statement, which TorchScript decides while it compiles
+                silu = self.act != ""
             if self.eps is None:
                 eps = 2.0**-52 if input.dtype == torch.float64 else 2.0**-23
             else:

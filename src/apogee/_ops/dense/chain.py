@@ -50,14 +50,14 @@ def backward(
     """The gradient of each operand that is `needed`. The last of `results` is read only for a ReLU or a sigmoid."""
     count, device, dtype = len(weights), x.device, x.dtype
     grads: list[Any] = [None] * (1 + 2 * count)
-    may_launch = not torch.is_grad_enabled() and is_eager(grad, x) and any(activations)
+    may_launch = not torch.is_grad_enabled() and is_eager(grad) and any(activations)
     gpu = backend.gpu_for(device) if may_launch else None
     inputs, unused, grad = (as_matrix(x), *results), list(gelu_inputs), as_matrix(grad)
     with without_autocast(x):
         for index in range(count - 1, -1, -1):
             activation, bias_place = activations[index], 1 + count + index
             kept = unused.pop() if activation == GELU else results[index]
-            if gpu is not None and activation != NONE and needed[bias_place] and 0 not in grad.shape:
+            if gpu is not None and activation != NONE and needed[bias_place] and type(kept) is Tensor and grad.numel():
                 both = launch.plan_gradients(gpu, device, dtype, grad.shape, activation)
                 grad, grads[bias_place] = both(grad, kept, index < count - 1)  # the last gradient is the caller's
             else:

@@ -57,10 +57,9 @@ def _gradients(
 
 def _formula(x: Tensor, *args: Any) -> Tensor:
     """Torch's operator can give an empty input's weight a gradient of NaN, so it serves only for recordings."""
-    if versions.is_compiling():
-        is_recorded = x.numel() > 0 and not versions.is_transforming()
-    else:
-        is_recorded = versions.is_tracing()
+    is_recorded = (
+        x.numel() > 0 if versions.is_compiling() else versions.is_tracing()
+    ) and not versions.is_transforming()
     return (reference.by_operator if is_recorded else reference.spelt_out)(x, *args)
 
 

@@ -32,25 +32,26 @@ _LONGEST_FOLD = 32  # partials for each thread of `apply`
 class Shape(NamedTuple):
     resident: int  # blocks on each multiprocessor, which bounds the registers
     depth: int  # accesses of each operand that a thread has under way
-    least_steps: int  # of a thread in a band, which bounds the memory of the partials
+    least_patch: int  # elements, which bounds the memory of the partials
     strip: int = 64  # channels, where they are innermost
     waves: int = 1  # of blocks, at least
     prefetches: bool = True
 
 
 def forward_shape(is_double: bool) -> Shape:
-    return Shape(2 if is_double else 4, 4, 8, prefetches=False)
+    return Shape(2 if is_double else 4, 4, 2**14, prefetches=False)
 
 
 def backward_shape(is_double: bool) -> Shape:
-    return Shape(2 if is_double else 3, 2, 16)
+    return Shape(2 if is_double else 3, 2, 2**15)
 
 
-def _span(gpu: Gpu, shape: Shape, strips: int, length: int, team: int) -> int:
+def _span(gpu: Gpu, shape: Shape, strips: int, length: int, team: int, vector: int) -> int:
     """Bands that just fill the GPU. Where few would fit, the last wave matters less among several."""
     slots = gpu.multiprocessors * shape.resident
     bands = max(slots * max(shape.waves, 1 if slots >= 4 * strips else 4) // strips, 1)
-    return team * min(max(divide_up(length, bands * team), shape.least_steps), _MOST_STEPS)
+    steps = max(divide_up(length, bands * team), shape.least_patch // (_THREADS * vector))
+    return team * min(steps, _MOST_STEPS)
 
 
 def _plan_stages(
@@ -70,7 +71,7 @@ def _plan_stages(
         team = WARP if length > 4 * WARP else 8
         strip = _THREADS // team
     strips = samples * divide_up(channels, strip)
-    span = _span(gpu, shape, strips, length, team)
+    span = _span(gpu, shape, strips, length, team, vector)
     bands = divide_up(length, span)
     if max(strips * bands + extra_blocks, bands * channels) >= 2**31:
         raise RuntimeError(f"An input of shape {list(x.shape)} has too many samples or channels for GroupNorm.")
