@@ -77,6 +77,10 @@ def _describe(tensors: Sequence[Tensor | None]) -> list[Any] | None:
     return described
 
 
+def _are_batched(grads: Sequence[Tensor | None]) -> bool:
+    return not _is_watched() and _describe(grads) is None
+
+
 class Pass:
     """One sweep over some tensors, with no autograd. It returns a tuple of new tensors or Nones.
 
@@ -99,7 +103,7 @@ class Pass:
         check: Function | None = None,
         shapes: Function | None = None,
     ) -> None:
-        self.name, self.count = name, signature.count("Tensor")
+        self.name, self.count, self.is_composite = name, signature.count("Tensor"), plan is None
         self._reference, self._plan, self._check = reference, plan, check
         self._kept: dict[Any, Run] = {}
         self.operator = registry.register(name, signature, self._run_for_operator, shapes or self.by_reference)
@@ -129,7 +133,7 @@ class Pass:
         for tensor in args[: self.count]:
             if tensor is not None and not (type(tensor) in _ORDINARY if compiling else is_plain(tensor)):
                 return Route.PLAIN
-        if self._plan is None or _has_kernels(args[0].device):
+        if self.is_composite or _has_kernels(args[0].device):
             return Route.PLAIN if self.operator is None else Route.REGISTERED
         return Route.PLAIN if compiling else Route.EAGER
 
@@ -257,18 +261,25 @@ class Op:
         """One for each tensor. Gradients are enabled here only under `create_graph=True`."""
         count, saved = self.forward.count, ctx.saved_tensors
         wanted = (True,) * count if wanted is None else wanted
-        if self._keep is not None or not torch.is_grad_enabled():
+        differentiable = torch.is_grad_enabled()
+        if self._keep is not None or not (differentiable or (self.forward.is_composite and _are_batched(grads))):
             return self._backward(wanted, *grads, *saved, *ctx.options)
+        with torch.enable_grad():
+            return self._differentiate(saved[:count], ctx.options, grads, wanted, differentiable)
+
+    def _differentiate(
+        self, saved: Sequence[Any], options: Any, grads: Sequence[Any], wanted: Sequence[bool], differentiable: bool
+    ) -> Sequence[Any]:
         # Views, so that an input which depends on another one gets only its own share.
-        tensors = [t.view_as(t) if t is not None and t.requires_grad else t for t in saved[:count]]
+        tensors = [t.view_as(t) if t is not None and t.requires_grad else t for t in saved]
         asked = [index for index, t in enumerate(tensors) if wanted[index] and t is not None and t.requires_grad]
-        outputs = self.by_formula(*tensors, *ctx.options)
+        outputs = self.by_formula(*tensors, *options)
         pairs = [pair for pair in zip([outputs] if self._outputs == 1 else outputs, grads) if pair[1] is not None]
         found = torch.autograd.grad(
             [output for output, _ in pairs], [tensors[index] for index in asked], [grad for _, grad in pairs],
-            create_graph=True, allow_unused=True,
+            create_graph=differentiable, allow_unused=True,
         )  # fmt: skip
-        return list(map(dict(zip(asked, found)).get, range(count)))
+        return list(map(dict(zip(asked, found)).get, range(len(saved))))
 
 
 def define_op(

@@ -118,6 +118,12 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
     return None
 
 
+def widens_products(device: torch.device) -> bool:
+    """Whether a product of 16-bit matrices can be added to a float32 one in one call."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return is_nvidia and TORCH >= (2, 8) and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def is_exporting() -> bool:
     """Whether torch.export is recording. Under torch.compile the public function says yes on some versions."""
     if TORCH >= (2, 13):

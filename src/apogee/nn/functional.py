@@ -14,11 +14,13 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from apogee._ops import cross_entropy as _cross_entropy
+from apogee._ops import gated as _gated
+from apogee._ops import linear_cross_entropy as _linear
 from apogee._ops import rotary as _rotary
-from apogee._ops.define import as_one_node
+from apogee._ops.define import as_one_node, follow_autocast
 from apogee._ops.layer_norm import default_eps, norm
 
-__all__ = ["cross_entropy", "layer_norm", "rms_norm", "rotary"]
+__all__ = ["cross_entropy", "gated_activation", "layer_norm", "linear_cross_entropy", "rms_norm", "rotary"]
 
 OneOrTwo = TypeVar("OneOrTwo", Tensor, "tuple[Tensor, Tensor]")
 
@@ -117,6 +119,58 @@ def cross_entropy(
     _cross_entropy.check_range(logits, labels, options[1])
     loss = _cross_entropy.cross_entropy(logits, labels, *options)
     return loss.reshape(target.shape) if reduction == "none" and input.dim() != 2 else loss
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """`cross_entropy(linear(hidden, weight, bias), target)`, without ever holding all the logits.
+
+    `hidden` is [..., features], and `target` has its leading shape. `cross_entropy` describes the options. The matrix
+    products follow autocast, and the weight's gradient is added up in float32. A frozen weight costs no work.
+
+    It takes three matrix products, like the two separate layers. In float16 and with `reduction="none"` it takes four,
+    since the gradients cannot be made before the incoming one is known. Second derivatives hold all the logits.
+
+    Example:
+        >>> linear_cross_entropy(torch.ones(2, 3), torch.zeros(4, 3), torch.tensor([3, -100]))
+        tensor(1.3863)
+    """
+    options = _cross_entropy.options_of(label_smoothing, ignore_index, logit_scale, softcap, reduction)
+    if hidden.dim() == 0 or target.shape != hidden.shape[:-1]:
+        raise ValueError(
+            f"target must have the leading shape of hidden {list(hidden.shape)}, not {list(target.shape)}."
+        )
+    rows, labels = hidden.reshape(target.numel(), hidden.shape[-1]), target.reshape(-1)
+    if weight.dim() == 2:
+        _cross_entropy.check_range(None, labels, options[1], weight.shape[0])
+    loss = _linear.linear_cross_entropy(*follow_autocast(rows, weight, bias), labels, *options)
+    return loss.reshape(target.shape) if reduction == "none" else loss
+
+
+def gated_activation(gate: Tensor, up: Tensor | None = None, *, activation: str = "silu") -> Tensor:
+    """`activation(gate) * up`, as in SwiGLU and GeGLU. It saves only its inputs for the backward.
+
+    Args:
+        up: of the shape and dtype of `gate`. Without it, the last dimension of `gate` holds the gate and then `up`.
+        activation: "silu", "gelu", or "gelu_tanh" for GELU's approximation with tanh.
+
+    Example:
+        >>> gated_activation(torch.tensor([0.0, 50.0, 7.0, 2.0]))
+        tensor([  0., 100.])
+    """
+    if activation not in _gated.reference.ACTIVATIONS:
+        raise ValueError(f"activation must be 'silu', 'gelu' or 'gelu_tanh', not {activation!r}.")
+    return _gated.gated(gate, up, _gated.reference.ACTIVATIONS[activation])
 
 
 def rotary(input: OneOrTwo, cos: Tensor, sin: Tensor, *, heads_dim: int = 1) -> OneOrTwo:

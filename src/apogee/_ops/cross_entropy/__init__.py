@@ -30,7 +30,7 @@ def check_range(logits: Any, labels: Tensor, ignored: int | None, classes: int |
     if can_read(labels):
         if classes is None:
             check(logits, labels)
-        classes = logits.shape[1] if classes is None else classes
+            classes = logits.shape[1]
         wrong = ((labels < 0) | (labels >= classes)) & ~reference.is_ignored(labels, ignored)
         if wrong.any():
             raise IndexError(f"labels holds {int(labels[wrong][0])}, out of range for {classes} classes.")
