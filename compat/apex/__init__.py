@@ -30,3 +30,14 @@ def deprecated_warning(msg: str) -> None:
     distributed = torch.distributed
     if not (distributed.is_available() and distributed.is_initialized() and distributed.get_rank() != 0):
         warnings.warn(msg, DeprecatedFeatureWarning, stacklevel=2)
+
+
+def check_cudnn_version_and_warn(global_option: str, required_cudnn_version: int) -> bool:
+    """Whether torch has a cuDNN of at least that version. If not, a warning names the feature that needs it."""
+    found = torch.backends.cudnn.version() if torch.backends.cudnn.is_available() else None
+    if found is not None and found >= required_cudnn_version:
+        return True
+    warnings.warn(
+        f"`{global_option}` needs cuDNN {required_cudnn_version}, and torch has {found or 'none'}.", stacklevel=2
+    )
+    return False

@@ -1,7 +1,13 @@
-"""Every module of Apex, and what Apogee has for it. A test keeps docs/compatibility.md equal to this table."""
+"""Every module of Apex, and what Apogee has for it. A module stands in one entry, which covers its submodules.
+
+After a change, `python -m apogee.cli.compatibility docs/compatibility.md` writes the page's tables.
+"""
 
 from __future__ import annotations
 
+import re
+import sys
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -138,3 +144,19 @@ TOP_LEVEL_NAMES = frozenset(name for entry in SUPPORTED + ABSENT for name in ent
 def replacement(name: str) -> str | None:
     """What to use in place of a dotted name, if the table has it or a module above it as absent."""
     return next((entry.note for entry in ABSENT for n in entry.names if f"{name}.".startswith(f"{n}.")), None)
+
+
+def _row(entry: Entry) -> str:
+    link = f" [More]({entry.page}.md)" if entry.page else ""
+    return f"| {', '.join(f'`{name}`' for name in entry.names)} | {entry.note}{link} |\n"
+
+
+def with_tables(page: str) -> str:
+    """The manual's page, with the rows of its first two tables made anew."""
+    tables = ("".join(map(_row, entries)) for entries in (SUPPORTED, ABSENT))
+    return re.sub(r"(?<=\|---\|\n)(\|.*\n)*", lambda _: next(tables), page, count=2)
+
+
+if __name__ == "__main__":
+    path = Path(sys.argv[1])
+    path.write_text(with_tables(path.read_text(encoding="utf-8")), encoding="utf-8")
