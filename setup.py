@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 import setuptools
 from setuptools.command.build_py import build_py
 
+ROOTS = ("src", "compat")
 APEX_FLAGS = """
     bnp cpp_ext cuda_ext cudnn_gbn deprecated_fused_adam deprecated_fused_lamb distributed_adam distributed_lamb
     fast_bottleneck fast_layer_norm fast_multihead_attn fmha focal_loss fused_conv_bias_relu gpu_direct_storage
@@ -37,25 +39,36 @@ def is_apex_options(text: str) -> bool:
 
 def description_for_old_setuptools() -> dict[str, Any]:
     """Before version 61, setuptools ignores pyproject.toml, and would install an empty package called UNKNOWN."""
-    roots = {name: root for root in ("src", "compat") for name in setuptools.find_packages(root)}
+    roots = {name: root for root in ROOTS for name in setuptools.find_packages(root)}
     source = Path("src/apogee/__init__.py").read_text(encoding="utf-8")
     return dict(
         name="apogee-torch",
         version=re.findall(r'__version__ = "(.+)"', source)[0],
         python_requires=">=3.7",
-        install_requires=["torch>=1.10", "tqdm"],
+        install_requires=["torch>=1.10", "tqdm", "importlib-metadata>=1.5; python_version < '3.8'"],
         entry_points={"console_scripts": ["apogee = apogee.cli:main"]},
         packages=list(roots),
         package_dir={name: f"{root}/{name}" for name, root in roots.items() if "." not in name},
-        package_data={"": ["py.typed"]},
+        package_data={"": ["py.typed", "*.cu", "*.cuh"]},
     )
 
 
-class BuildWithExample(build_py):
-    """`apogee bench train` times the example's own code, so the wheel needs it."""
-
+class Build(build_py):
     def run(self) -> None:
         super().run()
+        if getattr(self, "editable_mode", False):
+            self.put_sources_on_the_path()
+        else:
+            self.copy_example()
+
+    def put_sources_on_the_path(self) -> None:
+        """Setuptools' own import hook is asked last, so any folder called apex, such as a clone, would hide ours."""
+        wheel = Path(self.get_finalized_command("install").install_lib)
+        lines = "".join(f"{Path(root).resolve()}\n" for root in ROOTS)
+        (wheel / "apogee_torch.pth").write_bytes(os.fsencode(lines))
+
+    def copy_example(self) -> None:
+        """`apogee bench train` times the example's own code, so the wheel needs it."""
         folder = Path(self.build_lib, "apogee", "examples")
         self.mkpath(str(folder))
         self.copy_file("examples/train_gpt.py", str(folder))
@@ -65,7 +78,5 @@ sys.argv[1:] = without_apex_flags(sys.argv[1:])
 if "develop" in sys.argv[1:]:  # It links one source folder, and we have two.
     sys.exit("An editable install of Apogee needs `pip install -e .`, with pip 21.3 and setuptools 64 or later.")
 is_old = int(setuptools.__version__.split(".")[0]) < 61
-# Triton reads the kernels' source, so an egg must be unpacked.
-setuptools.setup(
-    zip_safe=False, cmdclass={"build_py": BuildWithExample}, **(description_for_old_setuptools() if is_old else {})
-)
+# The kernels are compiled from their source files, so an egg must be unpacked.
+setuptools.setup(zip_safe=False, cmdclass={"build_py": Build}, **(description_for_old_setuptools() if is_old else {}))

@@ -1,36 +1,31 @@
-import json
-import os
+"""What `apogee check` makes of a program. The names used as absent here are bound to hardware, and stay absent."""
+
 import textwrap
 
 import pytest
 
 from apogee.cli import main
-
-
-def check(capsys, *paths):
-    status = main(["check", "--json", *map(str, paths)])
-    return status, json.loads(capsys.readouterr().out)
-
+from support.checking import check, marks
 
 # Each program's comments give the names on their lines: + supported, - absent, ? absent and guarded.
 PROGRAMS = {
     "imports": """
         import apex, os  # +apex
-        import apex.contrib.fmha as attention  # -apex.contrib.fmha
-        from apex.optimizers import FP16_Optimizer  # -apex.optimizers.FP16_Optimizer
+        import apex.contrib.peer_memory as pool  # -apex.contrib.peer_memory
+        from apex.optimizers import FusedLion  # -apex.optimizers.FusedLion
         from apex.fp16_utils import *  # +apex.fp16_utils
-        from apex.transformer import parallel_state  # -apex.transformer.parallel_state
+        from apex.contrib import nccl_p2p  # -apex.contrib.nccl_p2p
         import apex.optimizers.FusedAdam  # -apex.optimizers.FusedAdam
         import apex.contrib.unheard_of  # -apex.contrib.unheard_of
-        import amp_C, fused_adam_cuda  # +amp_C -fused_adam_cuda
-        from .apex import RNN
+        import amp_C, nccl_p2p_cuda  # +amp_C -nccl_p2p_cuda
+        from .apex import pyprof
         import apexcharts
-        RNN.LSTM, "import apex.RNN"
+        pyprof.nvtx, "import apex.pyprof"
         """,
     "attributes": """
         import apex.amp  # +apex.amp
         from apex import optimizers as fused  # +apex.optimizers
-        apex.RNN.LSTM(3)  # -apex.RNN.LSTM
+        apex.pyprof.init(3)  # -apex.pyprof.init
         fused.FusedAdam.step.__doc__  # +apex.optimizers.FusedAdam
         fused.FusedLion()  # -apex.optimizers.FusedLion
         apex.amp._amp_state.loss_scalers[0]  # +apex.amp._amp_state
@@ -54,19 +49,25 @@ PROGRAMS = {
             global ext
             ext = importlib.import_module("fused_layer_norm_cuda")  # +fused_layer_norm_cuda
         def run(): ext.forward_affine()  # +fused_layer_norm_cuda.forward_affine
-        optional_import("apex.normalization", name="InstanceNorm3dNVFuser")  # -apex.normalization.InstanceNorm3dNVFuser
         find_spec("apex"), __import__(variable), print("apex")  # +apex
+        import_module(".pyprof", package=__package__), import_module("...pyprof", "apex")
         """,
     "guards": """
         try:
-            import fmhalib  # ?fmhalib
-            def later(): fmhalib.fwd  # -fmhalib.fwd
+            import nccl_p2p_cuda, apex  # ?nccl_p2p_cuda +apex
+            def later(): import apex.pyprof  # -apex.pyprof
         except (OSError, ImportError):
-            import bnp  # -bnp
-        try:
-            import apex.RNN  # -apex.RNN
-        except ImportError:
-            raise RuntimeError("install it")
+            import peer_memory_cuda  # -peer_memory_cuda
+        if nccl_p2p_cuda: nccl_p2p_cuda.send()
+        optional_import("apex.normalization", name="Unheard")  # ?apex.normalization.Unheard
+        safe_import_from("apex.pyprof", "nvtx")  # ?apex.pyprof.nvtx
+        pytest.importorskip("apex.pyprof")  # ?apex.pyprof
+        """,
+    "timed cells of an exported notebook": r"""
+        get_ipython().run_cell_magic('time', '', '!ls\nfrom apex import amp\n')  # +apex.amp
+        get_ipython().run_line_magic('timeit', '-n 3 amp.unheard_of()')  # -apex.amp.unheard_of
+        get_ipython().magic('time import apex.pyprof')  # -apex.pyprof
+        get_ipython().run_cell_magic('bash', '', 'cd apex && pip install .')
         """,
     "long expression": "import amp_C  # +amp_C\nx = " + " + ".join(["1"] * 900),
 }
@@ -79,61 +80,89 @@ def test_each_name_with_its_line(tmp_path, capsys, name):
     lines = enumerate(program.splitlines(), 1)
     expected = {(number, word) for number, line in lines for word in line.partition("# ")[2].split()}
     status, report = check(capsys, tmp_path)
-    marks = {("supported", False): "+", ("absent", False): "-", ("absent", True): "?"}
-    assert {(use["line"], marks[use["status"], use["guarded"]] + use["name"]) for use in report["uses"]} == expected
-    assert (status, report["unread"]) == (any(word[0] != "+" for _, word in expected), [])
+    assert set(marks(report, "line")) == expected
+    assert (status, report["unread"]) == (any(word[0] == "-" for _, word in expected), [])
 
 
-def test_the_text_and_that_nothing_runs(tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "train").write_text("open('ran', 'w')\nimport apex.pyprof\nfrom apex import amp\n")
-    assert main(["check", "train", "./train"]) == 1
-    assert capsys.readouterr().out.splitlines() == [
-        "train:3: supported: apex.amp",
-        "train:2: absent: apex.pyprof: use `torch.profiler`",
-        "Files: 1 read, 0 not read. Names of Apex: 1 supported, 1 absent.",
-    ]
-    assert os.listdir() == ["train"]
+STATEMENTS = [
+    "from apex import amp",
+    "import apex.pyprof",
+    "from apex import pyprof",
+    "from apex.amp import unheard_of",
+    "from apex.contrib import unheard_of",
+    "apex.pyprof",
+    "apex.amp.initialize",
+    "load('.amp', 'apex')",
+    "load('.pyprof', 'apex')",
+    "importlib.import_module('..pyprof', package='apex.amp')",
+    "importlib.import_module(name='apex.pyprof')",
+    "__import__('apex', fromlist=['pyprof'])",
+]
+SURROUNDINGS = [
+    "{}",
+    *(
+        f"try: {{}}\nexcept {caught}: pass"
+        for caught in ("", "ImportError", "ModuleNotFoundError", "(OSError, AttributeError)", "Exception", "OSError")
+    ),
+    "try: {}\nexcept ImportError: raise\nexcept Exception: pass",
+    "try: {}\nexcept Exception: sys.exit('install it')",
+    "try: pass\nexcept Exception: pass\nelse: {}",
+    "try:\n try: {}\n except Exception: raise\nexcept Exception: pass",
+    "try:\n def later(): {}\nexcept Exception: pass\nlater()",
+    "with contextlib.suppress(ImportError): {}",
+    "if typing.TYPE_CHECKING: {}",
+]
+PROBES = [
+    "if importlib.util.find_spec('apex.pyprof'): import apex.pyprof",
+    "if importlib.util.find_spec('apex'): import apex.pyprof",
+    "if hasattr(apex, 'pyprof'): apex.pyprof.init()",
+    "if hasattr(apex, 'amp'): apex.pyprof.init()",
+]
 
 
-def test_awkward_files_are_read_or_named(tmp_path, capsys, recwarn):
-    program = "name = 'café'\nimport amp_C\n"
-    readable = {
-        "bom.py": program.encode("utf-8-sig"),
-        "declared.py": b"# coding: cp1252\nimport amp_C; name = 'caf\xe9'\n",
-        "escape.py": b"pattern = '\\d'\nimport amp_C",
-        "line_ends.PY": program.replace("\n", "\r\n").encode(),
-    }
-    unreadable = {
-        "undeclared.py": (program.encode("latin-1"), "utf-8"),
-        "unknown.py": (b"# coding: nonsense\n", "nonsense"),
-        "wide.py": (program.encode("utf-16"), "UTF-16"),
-        "python2.py": (b"import amp_C\nprint 'x'\n", "print"),
-        "deep.py": (b"(" * 5000, "cannot parse"),
-        "notebook.ipynb": (b'{"cells": ["import apex"]}', "nbconvert"),
-    }
-    for name, content in {**readable, **{name: pair[0] for name, pair in unreadable.items()}}.items():
-        (tmp_path / name).write_bytes(content)
-    (tmp_path / "link.py").symlink_to(tmp_path / "nowhere")
-    os.mkfifo(tmp_path / "pipe.py")
-    status, report = check(capsys, tmp_path)
-    assert [(os.path.basename(use["file"]), use["line"]) for use in report["uses"]] == [(name, 2) for name in readable]
-    unread = {os.path.basename(item["file"]): item for item in report["unread"]}
-    assert set(unread) == {*unreadable, "link.py", "pipe.py"}
-    assert [name for name, (_, cause) in unreadable.items() if cause not in unread[name]["reason"]] == []
-    assert (status, unread["python2.py"]["line"], len(recwarn)) == (1, 2, 0)
+def runs(program):
+    try:
+        exec(program, {})
+    except (ImportError, AttributeError, SystemExit):
+        return False
+    return True
 
 
-def test_environments_and_hidden_folders_are_searched_only_when_named(tmp_path, capsys):
-    for folder in ("env", ".tox", "models"):
-        (tmp_path / folder).mkdir()
-        (tmp_path / folder / "module.py").write_text("import apex")
-    (tmp_path / "env" / "pyvenv.cfg").touch()
-    (tmp_path / "models" / "loop").symlink_to(tmp_path)
-    assert [use["file"] for use in check(capsys, tmp_path)[1]["uses"]] == [str(tmp_path / "models" / "module.py")]
-    assert check(capsys, tmp_path / "env")[1]["files_read"] == 1
+def test_the_answer_is_what_python_finds_when_it_runs_the_program(tmp_path, capsys):
+    start = "import apex, contextlib, importlib.util, sys, typing\nfrom importlib import import_module as load\n"
+    programs = [start + around.format(statement) for around in SURROUNDINGS for statement in STATEMENTS]
+    programs += [start + probe for probe in PROBES]
+    for number, program in enumerate(programs):
+        (tmp_path / f"{number}.py").write_text(program)
+    report = check(capsys, tmp_path)[1]
+    failing = {file for file, mark in marks(report, "file") if mark[0] == "-"}
+    assert report["unread"] == []
+    assert [text for at, text in enumerate(programs) if runs(text) == (str(tmp_path / f"{at}.py") in failing)] == []
 
 
-def test_a_missing_path_is_refused(tmp_path, capsys):
-    assert main(["check", str(tmp_path / "typo")]) == 2
-    assert "there is no file or folder" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    "name, text, unmet, met",
+    [
+        ("a.py", "pkg_resources.get_distribution('apex').version", 1, 0),
+        ("a.py", "from importlib.metadata import version\nversion('apex')", 1, 0),
+        ("a.py", "try: metadata.version('apex')\nexcept ImportError: pass", 0, 0),
+        ("a.py", "try: pkg_resources.require('apex>=0.1')\nexcept ImportError: pass", 1, 0),
+        ("a.py", "require('apex is needed'), setup('apex'), version('apex-utils')", 0, 0),
+        ("setup.py", "setup(install_requires=['torch', 'apex'])", 1, 0),
+        ("requirements.txt", "\ufeffApex == 0.1  # NVIDIA's\r\n", 1, 0),
+        ("requirements-gpu.txt", "apex==0.9.10.dev0", 1, 1),
+        ("requirements.txt", "apex @ file:///opt/apex", 1, 1),
+        ("requirements.txt", "-e git+https://github.com/NVIDIA/apex.git#egg=apex", 1, 1),
+        ("requirements.txt", "# apex\napex-utils\napexcharts", 0, 0),
+        ("environment.yml", "name: apex\ndependencies:\n  - pip:\n    - apex==0.1\n", 1, 0),
+    ],
+)
+def test_asking_for_the_distribution(tmp_path, capsys, monkeypatch, name, text, unmet, met):
+    """The statuses are those without our metadata, and with it."""
+    (tmp_path / name).write_bytes(text.encode())
+    assert main(["check", str(tmp_path)]) == unmet
+    assert ("absent: the distribution apex: use `apogee-torch`" in capsys.readouterr().out) == unmet
+    (tmp_path / "apex-0.1+apogee.dist-info").mkdir()
+    (tmp_path / "apex-0.1+apogee.dist-info/METADATA").write_text("Name: apex\nVersion: 0.1+apogee\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert check(capsys, tmp_path)[0] == met

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import importlib.machinery
+import importlib.util
 import json
 import os
 import shutil
@@ -13,20 +14,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from apogee._runtime import backend, toolchain
 from apogee.cli import main
 from apogee.cli.doctor import cases, installation, machine, self_test
+from support.checking import write
 from support.machine import ROOT, run_python
 
 BINARY = importlib.machinery.EXTENSION_SUFFIXES[0]
 NVIDIA = "Name: apex\nVersion: 0.1\nSummary: PyTorch Extensions written by NVIDIA\n"
 UNRELATED = "Name: apex\nVersion: 0.9.10.dev0\nSummary: Pyramid starter project\n"
-
-
-def write(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
 
 
 def path_from(folder):
@@ -96,20 +91,20 @@ def site(tmp_path):
 
 
 def test_nvidias_apex_installed_in_the_same_folder(site):
-    theirs = {"apex/__init__.py": "raise SystemExit(9)", "apex/RNN/__init__.py": "", "apex/amp/wrap.py": ""}
-    binaries = {f"amp_C{BINARY}": "", f"fused_adam_cuda{BINARY}": ""}
+    theirs = {"apex/__init__.py": "raise SystemExit(9)", "apex/pyprof/__init__.py": "", "apex/amp/stray.py": ""}
+    binaries = {f"amp_C{BINARY}": "", f"nccl_p2p_cuda{BINARY}": ""}
     write(site, {"apex-0.1.dist-info/METADATA": NVIDIA, **theirs, **binaries})
     (site / "apex/mlp/mlp.py").unlink()  # as `pip uninstall apex` would
     status, report = doctor_apart(PYTHONPATH=path_from(site))
     other, loaded, damaged, strangers = messages(report, "broken").splitlines()
     assert status == 1
     assert other.startswith("NVIDIA's Apex") and "pip uninstall apex" in other
-    assert "fused_adam_cuda" in loaded and "amp_C" not in loaded
+    assert "nccl_p2p_cuda" in loaded and "amp_C" not in loaded
     assert f"never loaded: {site / 'amp_C'}{BINARY};" in messages(report, "note")
     assert {f"{site}/apex/__init__.py", f"{site}/apex/mlp/mlp.py"} == set(
         damaged.split(": ")[1].split(";")[0].split(", ")
     )
-    assert f": {site}/apex/RNN, {site}/apex/amp/wrap.py; delete" in strangers
+    assert f": {site}/apex/pyprof, {site}/apex/amp/stray.py; delete" in strangers
 
 
 def test_others_earlier_on_the_path(tmp_path):
@@ -132,7 +127,8 @@ def test_others_earlier_on_the_path(tmp_path):
         ("apex-0.1-py3.8.egg-info/PKG-INFO", NVIDIA, "NVIDIA's Apex"),
         ("apex-0.1-py3.8-linux-x86_64.egg/EGG-INFO/PKG-INFO", NVIDIA, "NVIDIA's Apex"),
         ("apex-0.1-py3.7.egg", NVIDIA, "NVIDIA's Apex"),
-        ("apex.egg-link", "/opt/apex\n.", "A distribution called apex"),
+        ("apex.egg-info/PKG-INFO", "Name: apex\n", "A distribution called apex"),
+        ("apex-0.1.dist-info/RECORD", "", "A distribution called apex"),
         ("apex-0.1+apogee.dist-info/METADATA", "Name: apex\nVersion: 0.1+apogee\n", None),
         ("apex_tools-1.0.dist-info/METADATA", NVIDIA, None),
     ],
@@ -144,53 +140,45 @@ def test_each_way_of_installing_an_apex(monkeypatch, tmp_path, name, text, expec
             egg.writestr("EGG-INFO/PKG-INFO", text)
     else:
         write(tmp_path, {name: text})
-    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
+    eggs = map(str, tmp_path.glob("*.egg"))  # easy-install.pth lists each
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path), f"{tmp_path}/.", *eggs])
     new = [
         finding.message.partition(" is installed")[0] for finding in installation.findings() if finding not in before
     ]
     assert new == ([expected] if expected else [])
 
 
-@pytest.mark.parametrize(
-    "variables, cure",
-    [
-        (dict(PATH=""), "no C compiler; install gcc"),
-        (dict(CC="gcc -O2"), "CC is 'gcc -O2', which is not a program"),
-        (dict(CC="false"), "the C compiler false does not work (exit status 1)"),
-        (dict(TRITON_CACHE_DIR=f"{__file__}/cache"), "set TRITON_CACHE_DIR"),
-        (dict(TRITON_HOME=__file__), "set TRITON_CACHE_DIR"),
-    ],
-)
-def test_a_toolchain_fault_is_broken_only_where_kernels_could_run(monkeypatch, variables, cure):
-    for name in ("CC", "TRITON_CACHE_DIR"):
-        monkeypatch.delenv(name, raising=False)
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    if "cache" in cure.lower():
-        monkeypatch.setattr(toolchain, "compiler_fault", lambda: None)
-    monkeypatch.setattr(backend, "limitation", lambda device: None)
-    for device, status in ((torch.device("cpu"), "note"), (torch.device("cuda", 0), "broken")):
-        assert [found.status for found in machine.toolchain_findings([device]) if cure in found.message] == [status]
-    assert cure in backend.obstacle.__wrapped__(torch.device("cuda", 0))
+def test_another_packages_words_are_printed_as_text(monkeypatch, tmp_path, capsys):
+    write(tmp_path, {"apex-1.dist-info/METADATA": "Name: apex\nVersion: 1\nSummary: \x1b[2Jgone\n"})
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(self_test, "findings", lambda *_: [])
+    main(["doctor"])
+    assert r"package apex (\x1b[2Jgone)" in capsys.readouterr().out
 
 
-def test_a_python_without_its_headers(tmp_path):
-    for path in Path(sys.base_prefix).glob("lib*"):
-        (tmp_path / path.name).symlink_to(path)
-    status, report = doctor_apart(PYTHONHOME=str(tmp_path), CPATH="", C_INCLUDE_PATH="")
-    assert status == 0
-    assert f"Python.h is not in {tmp_path}" in messages(report, "note")
+def test_a_copy_in_the_working_folder_is_noted(monkeypatch, tmp_path):
+    write(tmp_path, {"apex/__init__.py": ""})
+    monkeypatch.chdir(tmp_path)
+    assert [each.status for each in installation.findings() if "scripts in this folder" in each.message] == ["note"]
 
 
-def test_looking_at_the_cache_leaves_nothing_behind(monkeypatch, tmp_path):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "new" / "cache"))
-    assert (toolchain.cache_fault(), list(tmp_path.iterdir())) == (None, [])
+def test_a_bare_folder_in_place_of_a_package(monkeypatch, tmp_path):
+    (tmp_path / "apex").mkdir()
+    namespace = importlib.machinery.PathFinder.find_spec("apex", [str(tmp_path)])
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: namespace)
+    monkeypatch.setattr(namespace, "submodule_search_locations", [str(tmp_path / "apex")])
+    assert f"finds only the bare folder {tmp_path / 'apex'}" in installation.wrong_modules()[0].message
 
 
-@pytest.mark.parametrize("value, complaint", [("cuda", "must be one of"), ("triton", "forbids the portable path")])
+def test_a_cache_that_cannot_be_written_is_a_note(monkeypatch):
+    monkeypatch.setenv("APOGEE_CACHE_DIR", f"{__file__}/cache")
+    (finding,) = machine.toolchain_findings([torch.device("cpu")])
+    assert finding.status == "note" and "set APOGEE_CACHE_DIR" in finding.message
+
+
+@pytest.mark.parametrize("value, complaint", [("cuda", "must be one of"), ("kernels", "forbids the portable path")])
 def test_a_backend_that_cannot_be_had(monkeypatch, capsys, value, complaint):
     monkeypatch.setenv("APOGEE_BACKEND", value)
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(machine, "devices", lambda: [torch.device("cpu")])
     assert complaint in messages(doctor(capsys), "broken")
 
@@ -198,7 +186,7 @@ def test_a_backend_that_cannot_be_had(monkeypatch, capsys, value, complaint):
 def test_a_gpu_gets_its_kernels(gpu, monkeypatch, capsys):
     monkeypatch.delenv("APOGEE_BACKEND")
     report = doctor(capsys)
-    assert (messages(report, "broken"), report["backends"]["cuda:0"]) == ("", "triton")
+    assert (messages(report, "broken"), report["backends"]["cuda:0"]) == ("", "kernels")
 
 
 TRAIN_THEN_DOCTOR = """
@@ -229,12 +217,9 @@ sys.exit(main(["doctor", "--json"]))
 """
 
 
-@pytest.mark.parametrize("compiler, cure", [(None, "install gcc"), ("true", "a C compiler that can link")])
-def test_without_a_compiler_training_goes_on_with_one_warning(gpu, monkeypatch, tmp_path, compiler, cure):
-    """`true` passes for a compiler until the trial launch needs its output."""
-    monkeypatch.delenv("CC", raising=False)
-    variables = dict(CC=shutil.which(compiler)) if compiler else dict(PATH=str(tmp_path))
-    result = run_python("-c", TRAIN_THEN_DOCTOR, gpu, TRITON_CACHE_DIR=str(tmp_path), **variables)
+def test_without_nvrtc_training_goes_on_with_one_warning(gpu, tmp_path):
+    cure = "set APOGEE_NVRTC"
+    result = run_python("-c", TRAIN_THEN_DOCTOR, gpu, APOGEE_NVRTC=str(tmp_path / "libnvrtc.so"))
     training, _, rest = result.stdout.partition("\n")
     assert rest, result.stderr
     (ours, torchs, warned), report = json.loads(training), json.loads(rest)

@@ -4,17 +4,21 @@ import email
 import importlib.util
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tarfile
+import zipfile
 from pathlib import Path
 
 import pytest
+import setuptools
 
 import apogee
 from support.machine import ROOT, run_python
 
+KINDS = ("*.py", "py.typed", "*.cu", "*.cuh")
 CAN_BUILD_WHEELS = any(map(importlib.util.find_spec, ("wheel", "setuptools.command.bdist_wheel")))
 
 
@@ -68,16 +72,17 @@ def test_apexs_command_line_installs_everything(source, tmp_path):
     install(source, site, "--cuda_ext --fast_layer_norm --parallel 8")
 
     def files(*roots):
-        return {path.relative_to(root) for root in roots for kind in ("*.py", "py.typed") for path in root.rglob(kind)}
+        return {path.relative_to(root) for root in roots for kind in KINDS for path in root.rglob(kind)}
 
     shipped = files(ROOT / "src", ROOT / "compat") | {Path("apogee/examples/train_gpt.py")}
     assert files(site) == shipped
     folder, fields = metadata(site, "apogee_torch")
     assert (fields["Version"], fields["Requires-Python"]) == (apogee.__version__, ">=3.7")
     assert "apogee = apogee.cli:main" in (folder / "entry_points.txt").read_text()
-    declared = fields.get_all("Requires-Dist") or (folder / "requires.txt").read_text().partition("[")[0].split()
-    required = [line.translate({ord(c): None for c in " ()"}) for line in declared if "extra" not in line]
-    assert f"dependencies = {json.dumps(required)}" in (ROOT / "pyproject.toml").read_text(encoding="utf-8")
+    declared = "".join(fields.get_all("Requires-Dist") or [(folder / "requires.txt").read_text()])
+    line = re.search(r"^dependencies = (.*)", (ROOT / "pyproject.toml").read_text(encoding="utf-8"), re.MULTILINE)
+    assert f"install_requires={line[1]}" in (ROOT / "setup.py").read_text(encoding="utf-8")
+    assert "torch>=1.10" in declared.replace(" (", "")
 
     install(source / "packaging" / "apex-metadata", site)
     assert metadata(site, "apex")[1]["Version"] == "0.1+apogee"
@@ -95,3 +100,15 @@ def test_what_cannot_work_is_refused(source, command, complaint):
     result = run_in(source, "setup.py", *command.split())
     assert result.returncode != 0
     assert complaint in result.stderr
+
+
+@pytest.mark.skipif(int(setuptools.__version__.split(".")[0]) < 64, reason="needs setuptools 64")
+def test_an_editable_install_wins_over_clones_in_the_working_folder(source, tmp_path):
+    succeed(source, "-c", f"from setuptools import build_meta; build_meta.build_editable({str(tmp_path)!r})")
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    (tmp_path / "apex").mkdir(), (tmp_path / "apogee").mkdir()
+    find = "print(*(importlib.util.find_spec(name).origin for name in ('apex', 'apogee')), sep='\\n')"
+    result = run_in(tmp_path, "-S", "-E", "-c", f"import importlib.util, site; site.addsitedir('site'); {find}")
+    expected = [source / "compat/apex/__init__.py", source / "src/apogee/__init__.py"]
+    assert result.stdout.splitlines() == [str(path.resolve()) for path in expected], result.stderr

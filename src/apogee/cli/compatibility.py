@@ -138,7 +138,8 @@ ABSENT = (
 )
 
 SHIPPED_PACKAGES = sorted(name for entry in SUPPORTED for name in entry.names if "." not in name)
-TOP_LEVEL_NAMES = frozenset(name for entry in SUPPORTED + ABSENT for name in entry.names if "." not in name)
+NAMES = frozenset(name for entry in SUPPORTED + ABSENT for name in entry.names)
+TOP_LEVEL_NAMES = frozenset(name for name in NAMES if "." not in name)
 
 
 def replacement(name: str) -> str | None:

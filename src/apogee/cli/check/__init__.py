@@ -1,4 +1,4 @@
-"""List the names of Apex that a project uses, as supported or absent, without running its code."""
+"""`apogee check`: whether a project's imports of Apex will work."""
 
 from __future__ import annotations
 
@@ -8,67 +8,74 @@ import os
 import sys
 from typing import Any, Iterator
 
-from apogee.cli.check import sources, uses, verdicts
+from apogee.cli import terminal
+from apogee.cli.check import notebooks, project, requirements, sources, uses
 from apogee.cli.doctor import installation
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="+", metavar="PATH", help="a Python file, or a folder to search")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="a file, or a folder to search")
+    parser.add_argument("--json", action="store_true", help="print JSON, with the supported names too")
     parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> int:
-    for path in args.paths:
-        if not os.path.exists(path):
-            return _fail(f"there is no file or folder {path!r}")
-    faults = installation.wrong_modules()  # The verdicts import these, and must not run another's code.
+    faults = [f"there is no file or folder {path!r}" for path in args.paths if not os.path.exists(path)]
+    # The verdicts import our modules, and must not run another's code.
+    faults += [finding.message for finding in installation.wrong_modules()]
     if faults:
-        return _fail(faults[0].message)
+        terminal.show([f"apogee check: {faults[0]}"], sys.stderr)
+        return 2
     report = _scan(args.paths)
-    print(json.dumps(report, indent=1) if args.json else "\n".join(_lines(report)))
-    return 1 if report["unread"] or any(use["status"] == "absent" for use in report["uses"]) else 0
+    terminal.show(json.dumps(report, indent=1).splitlines() if args.json else _lines(report))
+    return 1 if report["unread"] or any(_verdict(use) == "absent" for use in report["uses"]) else 0
 
 
 def _scan(paths: list[str]) -> dict[str, Any]:
+    search = project.Search()
     found: list[dict[str, Any]] = []
     unread: list[dict[str, Any]] = []
-
-    def name_folder(error: OSError) -> None:
-        unread.append(dict(file=error.filename, line=None, reason=error.strerror))
-
     read = 0
-    for file in dict.fromkeys(os.path.normpath(file) for path in paths for file in sources.files(path, name_folder)):
+    for file in (file for path in paths for file in search.files(path)):
         try:
-            tree = sources.parse(file)
+            in_file = _uses_in(file)
         except sources.Unreadable as error:
-            unread.append(dict(file=file, line=error.line, reason=str(error)))
+            unread.append(dict(file=file, cell=error.cell, line=error.line, reason=str(error)))
             continue
         read += 1
-        judged = dict.fromkeys((use.line, *verdicts.judge(use.name), use.guarded) for use in uses.find(tree))
-        for line, name, instead, guarded in judged:
-            status = "supported" if instead is None else "absent"
-            found.append(dict(file=file, line=line, name=name, status=status, instead=instead, guarded=guarded))
-    return dict(files_read=read, uses=found, unread=unread)
+        for use in in_file:
+            if use.instead is None or not project.has_own_module(file, use.name.partition(".")[0]):
+                found.append(dict(file=file, **use._asdict(), status="absent" if use.instead else "supported"))
+    unread += [dict(file=folder, cell=None, line=None, reason=reason) for folder, reason in search.unread]
+    return dict(files_read=read, uses=found, unread=unread, copies=search.copies)
+
+
+def _uses_in(file: str) -> list[uses.Use]:
+    is_notebook = file.lower().endswith(".ipynb")
+    content = sources.read_if_relevant(file, sources.MOST_NOTEBOOK_BYTES if is_notebook else sources.MOST_CODE_BYTES)
+    if content is None:
+        return []
+    if requirements.is_list_of_them(file):
+        return [uses.of_requirement(line, text) for line, text in requirements.in_list(content)]
+    return uses.find(notebooks.cells(content) if is_notebook else {None: sources.parse(content)})
+
+
+def _verdict(use: dict[str, Any]) -> str:
+    return "absent but guarded" if use["status"] == "absent" and use["guarded"] else use["status"]
+
+
+def _place(item: dict[str, Any]) -> str:
+    return ":".join(map(str, filter(None, (item["file"], item["cell"] and f"cell {item['cell']}", item["line"]))))
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
-    names: dict[str, set[str]] = {"supported": set(), "absent": set()}
-    for status in names:  # what needs attention comes last, where it stays in sight
-        for use in (use for use in report["uses"] if use["status"] == status):
-            names[status].add(use["name"])
-            guard = " (in a try block that catches this)" if use["guarded"] else ""
-            advice = f"{guard}: use {use['instead']}" if status == "absent" else ""
-            yield f"{use['file']}:{use['line']}: {status}: {use['name']}{advice}"
-    for item in report["unread"]:
-        place = item["file"] if item["line"] is None else f"{item['file']}:{item['line']}"
-        yield f"{place}: not read: {item['reason']}"
-    yield (
-        f"Files: {report['files_read']} read, {len(report['unread'])} not read. "
-        f"Names of Apex: {len(names['supported'])} supported, {len(names['absent'])} absent."
-    )
-
-
-def _fail(message: str) -> int:
-    print(f"apogee check: {message}", file=sys.stderr)
-    return 2
+    groups: dict[str, list[dict[str, Any]]] = {"absent": [], "absent but guarded": [], "supported": []}
+    for use in report["uses"]:
+        groups[_verdict(use)].append(use)
+    yield from (f"{_place(use)}: absent: {use['name']}: use {use['instead']}" for use in groups["absent"])
+    yield from (f"{_place(item)}: not read: {item['reason']}" for item in report["unread"])
+    yield from (f"{_place(use)}: absent but guarded: {use['name']}" for use in groups["absent but guarded"])
+    for copy in report["copies"]:
+        yield f"{copy}: skipped: a copy of Apex, which hides Apogee wherever Python finds it first; delete it"
+    counts = ", ".join(f"{len({use['name'] for use in group})} {verdict}" for verdict, group in groups.items())
+    yield f"Names of Apex: {counts}. Files: {report['files_read']} read, {len(report['unread'])} not read."

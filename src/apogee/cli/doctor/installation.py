@@ -4,26 +4,23 @@ from __future__ import annotations
 
 import base64
 import csv
-import email
 import hashlib
-import re
 import sys
-import zipfile
 from pathlib import Path
 from typing import Iterator
 
-from apogee.cli import compatibility
+from apogee.cli import compatibility, distributions
 from apogee.cli.doctor import shadowing
 from apogee.cli.doctor.finding import BROKEN, NOTE, OK, Finding
 
+_SOURCES = (".py", ".cu", ".cuh")
 _REINSTALL = "install Apogee again, with pip's `--force-reinstall --no-deps`"
-_METADATA = re.compile(r"apex(-[^-]*(-py.*)?)?\.(dist-info|egg-info|egg|egg-link)", re.IGNORECASE)
 
 
 def findings() -> list[Finding]:
     folders = dict.fromkeys(Path(entry).resolve() for entry in sys.path)
     entries = [path for folder in folders for path in _listing(folder)]
-    found = [*_distributions(entries), *_binaries(entries), *wrong_modules()]
+    found = [*_distributions(), *_binaries(entries), *wrong_modules(), *_working_folder()]
     return found or [Finding("installation", OK, f"Apex's names lead to {shadowing.home()}, and nothing competes")]
 
 
@@ -43,31 +40,21 @@ def _some(paths: list[Path]) -> str:
     return ", ".join(map(str, paths[:8])) + (f" and {len(paths) - 8} more" if len(paths) > 8 else "")
 
 
-def _distributions(entries: list[Path]) -> Iterator[Finding]:
-    for path in (path for path in entries if _METADATA.fullmatch(path.name)):
-        metadata = email.message_from_bytes(_metadata(path))
-        if str(metadata["Version"]).endswith("+apogee"):
+def _distributions() -> Iterator[Finding]:
+    for other in distributions.called("apex", sys.path):
+        if distributions.is_our_metadata(other):
             continue
-        if metadata["Summary"] is None:
+        summary, folder = distributions.field(other, "Summary"), Path(str(other.locate_file("")))
+        if not summary:
             what = "A distribution called apex"
-        elif "NVIDIA" in str(metadata["Summary"]):
-            what = "NVIDIA's Apex"
         else:
-            what = f"The unrelated PyPI package apex ({metadata['Summary']})"
-        if path.parent == shadowing.home():
+            what = "NVIDIA's Apex" if "NVIDIA" in summary else f"The unrelated PyPI package apex ({summary})"
+        if folder == shadowing.home():
             cure = f"run `pip uninstall apex`, and then {_REINSTALL}"
-            yield Finding("other apex", BROKEN, f"{what} shares a folder with Apogee: {path}; {cure}")
+            yield Finding("other apex", BROKEN, f"{what} shares a folder with Apogee: {folder}; {cure}")
         else:  # If it hides ours, `_imports` says so.
             cure = "run `pip uninstall apex` in the environment that holds it"
-            yield Finding("other apex", NOTE, f"{what} is installed too: {path}; {cure}")
-
-
-def _metadata(path: Path) -> bytes:
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as egg:
-            return egg.read("EGG-INFO/PKG-INFO") if "EGG-INFO/PKG-INFO" in egg.namelist() else b""
-    places = (path, path / "METADATA", path / "PKG-INFO", path / "EGG-INFO" / "PKG-INFO")
-    return next((place.read_bytes() for place in places if place.is_file()), b"")
+            yield Finding("other apex", NOTE, f"{what} is installed too, in {folder}; {cure}")
 
 
 def _imports() -> Iterator[Finding]:
@@ -75,9 +62,18 @@ def _imports() -> Iterator[Finding]:
         origin = shadowing.origin(package)
         if origin is None:
             yield Finding("imports", BROKEN, f"the package {package} is missing; {_REINSTALL}")
+        elif origin.is_dir():
+            yield Finding("imports", BROKEN, f"`import {package}` finds only the bare folder {origin}; {_REINSTALL}")
         elif not shadowing.is_ours(package):
             cure = "uninstall or delete that, or take its folder off PYTHONPATH and work in another"
             yield Finding("imports", BROKEN, f"`import {package}` runs {origin} in place of Apogee's; {cure}")
+
+
+def _working_folder() -> Iterator[Finding]:
+    """The `apogee` command does not look there, but a user's scripts do."""
+    package = Path("apex", "__init__.py").resolve()
+    if package.is_file() and shadowing.is_ours("apex") and package.parents[1] != shadowing.home():
+        yield Finding("imports", NOTE, f"scripts in this folder run {package} in place of Apogee's; work in another")
 
 
 def _binaries(entries: list[Path]) -> Iterator[Finding]:
@@ -98,9 +94,9 @@ def _is_same(origin: Path | None, path: Path) -> bool:
 
 def _files(home: Path) -> Iterator[Finding]:
     """Compare the installed packages with pip's record of them. A checkout has no such record."""
-    for record in home.glob("apogee_torch-*.dist-info/RECORD"):
-        rows = csv.reader(record.read_text(encoding="utf-8").splitlines())
-        digests = {home / row[0]: row[1] for row in rows if row and row[0].endswith(".py")}
+    for ours in distributions.called("apogee_torch", [str(home)]):
+        rows = csv.reader((ours.read_text("RECORD") or "").splitlines())  # `files` leaves out those that are gone
+        digests = {home / row[0]: row[1] for row in rows if row and row[0].endswith(_SOURCES)}
         damaged = [path for path, digest in digests.items() if not _is_intact(path, digest)]
         if damaged:
             yield Finding("files", BROKEN, f"these were changed or removed: {_some(damaged)}; {_REINSTALL}")

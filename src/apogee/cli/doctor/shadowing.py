@@ -16,9 +16,12 @@ def home() -> Path:
 
 
 def origin(package: str) -> Path | None:
-    """The file that importing a top-level name would run. Nothing is imported."""
+    """The file that importing a top-level name would run, or the folder that would pass for it. Nothing is run."""
     spec = importlib.util.find_spec(package)
-    return Path(spec.origin) if spec is not None and spec.has_location and spec.origin else None
+    if spec is None:
+        return None
+    places = [spec.origin] if spec.has_location and spec.origin else spec.submodule_search_locations or []
+    return next(map(Path, places), None)
 
 
 def is_ours(package: str) -> bool:
