@@ -110,7 +110,9 @@ def test_a_rank_that_dies(tmp_path):
 
 
 def test_ranks_that_never_start(tmp_path):
-    assert "out of touch with the others at 127.0.0.1" in doctor(error, 0.5, tmp_path, present=[0])[-1][1]
+    """New torch waits for them as it opens the store, and old torch only later."""
+    findings = dict(doctor(error, 0.5, tmp_path, present=[0]))
+    assert "see that all ranks start" in findings["ranks"] or "ranks 1-2: no report came" in findings["ranks"]
 
 
 def test_a_timeout_that_cannot_work_is_refused(capsys):

@@ -7,7 +7,7 @@ import torch
 
 from apex import amp
 from apogee.cli.bench import linalg as bench
-from apogee.linalg import _private, _svd, adjugate, det
+from apogee.linalg import _any_rank, _private, adjugate, det
 from support.determinants import (
     C128,
     F64,
@@ -203,10 +203,10 @@ def test_hessian_vector_products_need_no_third_derivative(where, monkeypatch):
 
 
 @on_each_device
-def test_only_the_failing_matrices_take_the_svd(where, monkeypatch):
+def test_only_the_failing_matrices_take_the_slow_way(where, monkeypatch):
     counts = []
-    original = _svd.cofactor_derivative
-    monkeypatch.setattr(_svd, "cofactor_derivative", lambda a, rest: counts.append(len(a)) or original(a, rest))
+    original = _any_rank.cofactor_derivative
+    monkeypatch.setattr(_any_rank, "cofactor_derivative", lambda a, rest: counts.append(len(a)) or original(a, rest))
     a = torch.eye(4) + 0.1 * torch.randn(5, 4, 4)
     gradient_and_hvp(det, a.to(where), a)
     orthogonal = torch.linalg.qr(torch.randn(128, 128))[0]  # its small pivots fail the quick test for underflow

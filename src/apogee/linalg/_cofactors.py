@@ -1,4 +1,4 @@
-"""Derivatives of the cofactor matrix: from the inverse where that is accurate, else from the SVD."""
+"""Derivatives of the cofactor matrix: from the inverse where that is accurate, else by elimination."""
 
 from __future__ import annotations
 
@@ -11,11 +11,15 @@ from torch import Tensor
 from torch.linalg import matmul, vector_norm  # amp O1 casts the other spellings
 
 from apogee._runtime.versions import TORCH, autocast_dtype
-from apogee.linalg import _private, _svd
+from apogee.linalg import _any_rank, _private
+from apogee.linalg._scaling import widened
 
 _MATRIX = (-2, -1)
 # The inverse counts as rank one above this, which is where its largest singular value is 100 times the next.
 _RANK_ONE = 1 - 1e-4
+_EVEN = 64  # no pivot of an evenly scaled matrix is this much smaller than its largest entry
+_MOST_GAIN = 1024  # of an entry times that of the inverse: by this factor, the terms of a first derivative cancel
+_RESIDUAL = 8  # roundings for each row
 _LOG_ROUNDING = 1e-12
 _TINY = {torch.float32: 2.0**-126, torch.complex64: 2.0**-126, torch.float64: 2.0**-1022, torch.complex128: 2.0**-1022}
 
@@ -38,17 +42,29 @@ class Inverse:
             torch.linalg.lu_solve(lu, pivots, identity) if TORCH >= (1, 13) else torch.lu_solve(identity, lu, pivots)
         )
 
-    def may_have_underflowed(self) -> bool:
-        """A quick test of the whole batch, which errs towards True."""
+    def is_plainly_sound(self, matrix: Tensor) -> bool:
+        """A quick test of the whole batch for underflow and for uneven scales, which errs towards False."""
         diagonal = self.diagonal
         *batch, n = diagonal.shape
         smallest = vector_norm(diagonal, -math.inf).item() if batch else min(map(abs, diagonal.tolist()))
-        return not min(smallest, 1.0) ** n >= _TINY[diagonal.dtype]
+        return min(smallest, 1.0) ** n >= _TINY[diagonal.dtype] and _EVEN * smallest >= matrix.abs().max().item()
+
+    def is_misled(self, matrix: Tensor, differentiated: bool) -> Tensor:
+        """For each matrix, whether uneven scales spoiled the pivots. No scaling changes the measures used here."""
+        n = matrix.shape[-1]
+        a, inverse = (widened(each).reshape(-1, n, n) for each in (matrix, self.transposed))
+        is_even = _EVEN * self.diagonal.abs().amin(-1).reshape(-1) >= a.abs().amax(_MATRIX)
+        residual = (matmul(a.transpose(1, 2), inverse) - torch.eye(n, dtype=a.dtype, device=a.device)).abs()
+        bound = matmul(a.transpose(1, 2).abs(), inverse.abs()) * (_RESIDUAL * n * torch.finfo(matrix.dtype).eps)
+        is_sound = residual - bound <= 0
+        if differentiated:
+            is_sound &= (a * inverse).abs() <= _MOST_GAIN
+        return ~(is_even | is_sound.flatten(1).all(1))
 
     def has_underflowed(self) -> Tensor:
         """For each matrix, whether det lost digits because it, or a partial product of the pivots, was too small."""
-        logs = _svd.widened(self.diagonal).abs().log().sum(-1).reshape(-1)
-        error = (_svd.widened(self.det).abs().log().reshape(-1) - logs).abs()
+        logs = widened(self.diagonal).abs().log().sum(-1).reshape(-1)
+        error = (widened(self.det).abs().log().reshape(-1) - logs).abs()
         return ~(error <= 4 * self.diagonal.shape[-1] * torch.finfo(self.det.dtype).eps + _LOG_ROUNDING)
 
 
@@ -61,20 +77,21 @@ def cofactor_derivative(inverse: Inverse | None, matrix: Tensor, directions: Seq
         return torch.zeros_like(matrix)
     if len(directions) > 1:
         stacks = [direction.reshape(-1, n, n) for direction in directions]
-        return _svd.cofactor_derivative(matrix.reshape(-1, n, n), stacks).reshape(matrix.shape)
+        return _any_rank.cofactor_derivative(matrix.reshape(-1, n, n), stacks).reshape(matrix.shape)
     inverse = inverse or Inverse(*_private.factor_transpose(matrix))
     # The probe is finite where the inverse serves. It must not depend on the directions, which may be vectorized.
     result = probe = inverse.transposed * inverse.det
     if directions:
         result, guard = _first_derivative(result, inverse.transposed, directions[0])
         probe = probe + guard
-    if cmath.isfinite(probe.sum().item()) and not inverse.may_have_underflowed():
+    if cmath.isfinite(probe.sum().item()) and inverse.is_plainly_sound(matrix):
         return result
-    failed = (~probe.isfinite().reshape(-1, n * n).all(1) | inverse.has_underflowed()).nonzero()[:, 0]
+    is_finite = probe.isfinite().reshape(-1, n * n).all(1)
+    failed = (~is_finite | inverse.has_underflowed() | inverse.is_misled(matrix, bool(directions))).nonzero()[:, 0]
     if failed.numel() == 0:
         return result
     matrices, *stacks = (tensor.reshape(-1, n, n).index_select(0, failed) for tensor in (matrix, *directions))
-    mended = result.reshape(-1, n, n).index_copy(0, failed, _svd.cofactor_derivative(matrices, stacks))
+    mended = result.reshape(-1, n, n).index_copy(0, failed, _any_rank.cofactor_derivative(matrices, stacks))
     return mended.reshape(matrix.shape)
 
 
@@ -82,7 +99,7 @@ def _first_derivative(cofactors: Tensor, inverse: Tensor, direction: Tensor) -> 
     """sum(C * E) B - C E^T B with B = A^-T, and for each matrix a number that is finite if this is accurate."""
     dtype = cofactors.dtype
     if cofactors.is_cuda or autocast_dtype("cpu") is not None:  # TF32 and autocast leave double precision alone
-        cofactors, inverse, direction = map(_svd.widened, (cofactors, inverse, direction))
+        cofactors, inverse, direction = map(widened, (cofactors, inverse, direction))
     product = matmul(cofactors, direction.transpose(-2, -1))
     trace = (cofactors * direction).sum(_MATRIX, keepdim=True)
     result = trace * inverse - matmul(product, inverse)

@@ -10,6 +10,7 @@ import textwrap
 from apogee.cli.check import sources
 from apogee.cli.check.sources import Unreadable
 
+_PROSE = ("markdown", "raw")
 _RUN_PYTHON = r"(?:time|timeit|prun|capture|debug|python3?)\b"  # the magics whose argument is Python
 _FOREIGN_CELL = re.compile(rf"\s*%%(?!{_RUN_PYTHON}|(?:writefile|file) .*\.py\b)")
 _INDENT, _TARGET, _OPTIONS = r"(?m)^([ \t]*)(?![ \t])", r"(?:[\w., ]+= *)?", r"(?: +-(?:[nrplsDT] *\S+|\w+))*"
@@ -22,7 +23,7 @@ def cells(content: bytes) -> dict[int | None, ast.AST]:
     """The code cells by their place among all cells, from 1."""
     try:
         numbered = enumerate(json.loads(content)["cells"], 1)
-        code = {number: "".join(cell["source"]) for number, cell in numbered if cell["cell_type"] == "code"}
+        code = {number: "".join(cell["source"]) for number, cell in numbered if cell["cell_type"] not in _PROSE}
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise Unreadable(f"it is not a notebook of format 4: {cause}", getattr(error, "lineno", None)) from error
