@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from apogee.cli.bench import gradcheck_rates
 from apogee.testing import GradcheckError, gradcheck, gradgradcheck
 from support.compare import BF16, F16, F32, F64, name_of
 from support.machine import HAS_GPU, needs_torch
@@ -191,6 +192,47 @@ def test_inputs_that_are_not_finite(fast):
     for value in (float("inf"), float("nan")):
         x = torch.tensor([1, value], dtype=F64, requires_grad=True)
         assert not gradcheck(torch.sin, x, fast_mode=fast, raise_exception=False)
+
+
+SATURATING = {
+    "softmax": lambda x: x.softmax(0),
+    "cross_entropy": lambda x: functional.cross_entropy(x[None], x.argmax()[None]),
+    "tanh": torch.tanh,
+}
+
+
+@modes
+@pytest.mark.parametrize("dtype", [F64, F32], ids=name_of)
+@pytest.mark.parametrize("name", SATURATING)
+def test_saturated_functions_pass(name, dtype, fast):
+    for scale in (10, 30, 100, 1e3, 1e4) * 2:
+        x = scale * point(dtype, shape=(4,)).detach()
+        assert gradcheck(SATURATING[name], x.requires_grad_(), fast_mode=fast)
+
+
+@modes
+def test_a_steep_function_of_large_float32_inputs(fast):
+    for _ in range(3):
+        x = (30 * point(F32).detach()).requires_grad_()
+        assert_tells_apart(lambda x: (1e3 * x).sin(), x, 0.05, fast_mode=fast)
+        assert_tells_apart(only(F32, torch.sin), (300 * x.detach()).requires_grad_(), 0.05, fast_mode=fast)
+
+
+@modes
+@pytest.mark.parametrize("size", [1, 1e-9])
+def test_a_mistake_in_the_float32_branch_alone(size, fast):
+    def branching(x):
+        return skewed(lambda x: size * x.sin(), 1e-3 * (x.dtype is F32))(x)
+
+    assert not gradcheck(branching, point(F32), fast_mode=fast, raise_exception=False)
+
+
+@pytest.mark.parametrize("dtype", [F64, F32], ids=name_of)
+def test_fast_mode_makes_fewer_mistakes_of_both_kinds_than_torchs(dtype):
+    family = list(gradcheck_rates.trials(dtype, [0]))
+    family = [trial for number, trial in enumerate(family) if trial.is_right or number % 3 == 0]
+    assert gradcheck_rates.mistakes("apogee", family, fast=True) == (0, 0)
+    assert all(gradcheck_rates.mistakes("torch", family, fast=True))
 
 
 def test_a_gradient_that_is_wrong_only_at_the_point():

@@ -171,6 +171,14 @@ def test_a_huge_jacobian_is_refused_at_once_and_fast_mode_takes_it():
     assert gradcheck(torch.relu, x, fast_mode=True)
 
 
+@pytest.mark.parametrize("inputs, outputs, kind", [(100_001, 1, "inputs"), (1, 100_001, "outputs")])
+def test_a_thin_jacobian_that_would_take_too_many_calls_is_refused_at_once(inputs, outputs, kind):
+    calls = itertools.count()
+    with pytest.raises(RuntimeError, match=f"{kind} have 100,001 entries.*limit of 100,000.*fast_mode=True"):
+        gradcheck(lambda x: x.sum().repeat(outputs + 0 * next(calls)), leaf(inputs))
+    assert next(calls) == 1
+
+
 @pytest.mark.parametrize("check", [gradcheck, gradgradcheck])
 def test_bad_input(check):
     with pytest.raises(ValueError, match="at least one input"):

@@ -7,6 +7,7 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
+from apogee._runtime.tensors import is_expanded
 from apogee.testing import _dense, _fast
 from apogee.testing import _side_checks as side_checks
 from apogee.testing import _tensors as tensors
@@ -36,7 +37,7 @@ def _variables(args: Sequence[Any], kind: str) -> dict[str, Tensor]:
             raise NotImplementedError(
                 f"{name} has layout {tensor.layout}. Pass its values as a dense tensor, and build it in the function."
             )
-        if tensors.overlaps(tensor):
+        if is_expanded(tensor):
             raise RuntimeError(f"{name} has a dimension with stride 0, so no entry can move alone. Call .contiguous().")
         found.setdefault(id(tensor), (name, tensor))
     return dict(found.values())

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import functools
-from typing import Iterator
+from typing import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from apogee.testing import _tensors as tensors
-from apogee.testing._judge import Case, Judge, rounding_of, wobble
+from apogee.testing._judge import Case, Judge, Wobble, rounding_of, wobble
 from apogee.testing._lines import Axis
 from apogee.testing._report import Mismatch, entry_name, report
 from apogee.testing._subject import Function, require_repeatable
 
 MOST_BYTES = 2**30  # for one Jacobian
+MOST_ENTRIES = 10**5  # of the inputs, and of the outputs: each costs two calls or two backward passes
 _ENTRIES_AT_ONCE = 2**18
 _MOST_FAILED_COLUMNS = 32  # each costs some 60 calls
 
@@ -26,6 +27,12 @@ def require_room(function: Function) -> None:
             f"The Jacobian has {rows:,} x {columns:,} entries and needs {8 * rows * columns / 2**30:,.1f} GiB, "
             f"over the limit of {MOST_BYTES / 2**30:g} GiB. Pass fast_mode=True, or use smaller inputs."
         )
+    for count, kind in ((columns, "inputs"), (rows, "outputs")):
+        if count > MOST_ENTRIES:
+            raise RuntimeError(
+                f"The {kind} have {count:,} entries, over the limit of {MOST_ENTRIES:,}, and each is checked by "
+                "calls of its own. Pass fast_mode=True, or use smaller inputs."
+            )
 
 
 def _unit_vectors(count: int, device: torch.device) -> Iterator[Tensor]:
@@ -63,7 +70,7 @@ def _names(case: Case, which: int, position: int, row: int) -> tuple[str, str]:
     )
 
 
-def _failures(case: Case, which: int, jacobian: Tensor, judge: Judge) -> Iterator[tuple[int, list[Mismatch]]]:
+def _failures(case: Case, which: int, jacobian: Tensor, judge: Judge) -> Iterator[tuple[int, Sequence[Mismatch]]]:
     """The count and the worst of the failures in each entry of one input."""
     batch = max(_ENTRIES_AT_ONCE // jacobian.shape[1], 1)
     for start in range(0, len(jacobian), batch):
@@ -75,9 +82,9 @@ def _failures(case: Case, which: int, jacobian: Tensor, judge: Judge) -> Iterato
         settled = judge.settles(analytic, torch.stack(slopes), analytic.new_tensor(steps)[:, None])
         for offset in (~settled.all(1)).nonzero()[:, 0].tolist():
             names = functools.partial(_names, case, which, start + offset)
-            count, worst, _ = judge.examine(axes[offset], analytic[offset], settled[offset], names)
-            if count:
-                yield count, worst
+            found = judge.examine(axes[offset], analytic[offset], settled[offset], names)
+            if found.failures:
+                yield found.failures, found.worst
 
 
 def check(case: Case, forward: bool) -> None:
@@ -90,13 +97,14 @@ def check(case: Case, forward: bool) -> None:
     top, rounding = max(map(max, scales)), rounding_of(case.differenced)
 
     @functools.lru_cache(None)
-    def wobbles() -> list[float]:
-        return wobble(function, lambda: [b for each in _jacobians(function, forward) for b in each.split(sizes, 1)])
+    def wobbles() -> list[Wobble]:
+        return wobble(case, lambda subject: [b for each in _jacobians(subject, forward) for b in each.split(sizes, 1)])
 
-    def wobble_of(which: int) -> list[float]:
+    def wobble_of(which: int) -> list[Wobble]:
         return wobbles()[which * len(sizes) : (which + 1) * len(sizes)]
 
-    total, entries, culprits, stopped = 0, [], [], False
+    entries: list[Mismatch] = []
+    total, culprits, stopped = 0, [], False
     for which, jacobian in enumerate(jacobians):
         judge = Judge(case, which, sizes, scales[which], top, rounding, functools.partial(wobble_of, which))
         for failed_columns, (count, worst) in enumerate(_failures(case, which, jacobian, judge), 1):

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
-from typing import Callable, Sequence
+from typing import Sequence
 
 import torch
 from torch import Tensor
 
 from apogee.testing import _tensors as tensors
 from apogee.testing._judge import Case, Judge, rounding_of, wobble
-from apogee.testing._lines import Direction
+from apogee.testing._lines import Axis, Direction
 from apogee.testing._report import Mismatch, entry_name, report
-from apogee.testing._subject import require_repeatable
+from apogee.testing._subject import Function, require_repeatable
+
+_SPOTS = 4
 
 
 def _lean(vector: Tensor, towards: Tensor, length: float) -> Tensor:
@@ -43,10 +45,12 @@ class _Reverse:
     def along(self, direction: Tensor) -> Tensor:
         return torch.stack([grad.dot(direction) for grad in self.grads])
 
-    def terms(self) -> list[Tensor]:
-        """Afresh, the terms that add up to each slope."""
-        pairs = zip(self.function.call(), self.weights.split(self.function.sizes))
-        return [self.function.pull_back(output, part)[self.which] * self.direction for output, part in pairs]
+    def afresh(self, direction: Tensor, function: Function) -> list[Tensor]:
+        pairs = zip(function.call(), self.weights.split(function.sizes))
+        return [function.pull_back(output, part)[self.which].dot(direction) for output, part in pairs]
+
+    def steepness(self) -> Tensor:
+        return torch.stack(list(self.grads)).abs_().amax(0)
 
 
 class _Forward:
@@ -63,11 +67,15 @@ class _Forward:
         self.slopes = torch.stack([part.dot(tangent) for part, tangent in zip(parts, tangents)])
 
     def along(self, direction: Tensor) -> Tensor:
-        return torch.stack([part.sum() for part in self.terms(direction)])
+        return torch.stack(self.afresh(direction, self.function))
 
-    def terms(self, direction: Tensor | None = None) -> list[Tensor]:
-        tangents = self.function.push_forward(self.which, self.direction if direction is None else direction)
-        return list((tangents * self.weights).split(self.function.sizes))
+    def afresh(self, direction: Tensor, function: Function) -> list[Tensor]:
+        terms = function.push_forward(self.which, direction) * self.weights
+        return [part.sum() for part in terms.split(function.sizes)]
+
+    def steepness(self) -> Tensor:
+        """Forward mode cannot tell, so this is a random choice."""
+        return self.direction.abs()
 
 
 def _worst_entry(case: Case, side: _Reverse | _Forward, output: int, fraction: float) -> int:
@@ -88,23 +96,43 @@ def _worst_entry(case: Case, side: _Reverse | _Forward, output: int, fraction: f
     return start
 
 
-def _wobble(case: Case, side: _Reverse | _Forward) -> list[float]:
-    return wobble(case.function, lambda: [terms.sum() for terms in side.terms()])
+def _spot_checks(case: Case, side: _Reverse | _Forward, rounding: Tensor) -> list[Mismatch]:
+    """Checks the steepest entries one by one, since a step along one entry is exact."""
+    which, outputs, steepness = side.which, case.output_names, side.steepness()
+    for position in steepness.topk(min(_SPOTS, len(steepness))).indices.tolist():
+        axis, unit = Axis(case.differenced, which, position, side.weights), torch.zeros_like(side.direction)
+        unit[position] = 1
+        slopes = side.along(unit)
+        scales = slopes.abs().tolist()
+        measure = functools.partial(wobble, case, functools.partial(side.afresh, unit))
+        judge = Judge(case, which, [1] * len(outputs), scales, max(scales), axis.bound(rounding), measure)
+        name = entry_name(case.input_names[which], case.function.variables[which], position)
+        found = judge.examine(axis, slopes, slopes == 0, functools.partial(_names, name, outputs))
+        if any(not entry.inconclusive for entry in found.worst):
+            return list(found.worst)
+    return []
 
 
-def _failures(case: Case, side: _Reverse | _Forward, top: float, rounding: Tensor) -> tuple[list[Mismatch], str]:
+def _names(name: str, outputs: list[str], row: int) -> tuple[str, str]:
+    return name, outputs[row]
+
+
+def _failures(case: Case, side: _Reverse | _Forward, top: float, rounding: Tensor) -> tuple[Sequence[Mismatch], str]:
     """The outputs that fail for one input, and a line about the entry most to blame."""
     which, name, outputs = side.which, case.input_names[side.which], case.output_names
     line = Direction(case.differenced, which, side.direction, side.weights)
-    measure: Callable[[], list[float]] = functools.partial(_wobble, case, side)
-    judge = Judge(case, which, [1] * len(outputs), side.scales, top, line.bound(rounding), measure)
+    measure = functools.partial(wobble, case, functools.partial(side.afresh, side.direction))
+    stride = tensors.largest(side.direction)
+    judge = Judge(case, which, [1] * len(outputs), side.scales, top, line.bound(rounding), measure, stride)
     step, slope = line.slope(judge.first_fraction)
     settled = judge.settles(side.slopes, slope, step)
     if bool(settled.all()):
         return [], ""
-    count, worst, fraction = judge.examine(line, side.slopes, settled, lambda row: (name, outputs[row]))
+    count, worst, fraction, is_blunt = judge.examine(
+        line, side.slopes, settled, functools.partial(_names, name, outputs)
+    )
     if not count or worst[0].inconclusive:
-        return worst, ""
+        return _spot_checks(case, side, rounding) if is_blunt else worst, ""
     output = outputs.index(worst[0].output)
     position = _worst_entry(case, side, output, fraction)
     line.direction = torch.zeros_like(side.direction)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Callable, NamedTuple, Sequence
 
@@ -9,10 +10,12 @@ import torch
 from torch import Tensor
 
 from apogee.testing import _tensors as tensors
-from apogee.testing._ladder import Estimate, estimates, extrapolate
+from apogee.testing._ladder import Estimate, climb, confirmed_within, estimates, extrapolate, with_hidden_rounding
 from apogee.testing._lines import Line
 from apogee.testing._report import MOST_ENTRIES, Mismatch
-from apogee.testing._subject import DOUBLE, Function
+from apogee.testing._subject import DOUBLE, REFUSALS, SATURATION, Function
+
+_BLUNT = 5e-3  # of the derivatives' size
 
 
 class Settings(NamedTuple):
@@ -61,20 +64,36 @@ def rounding_of(function: Function) -> Tensor:
     return torch.cat([part * (tensors.roundoff(output) / 2) for part, output in zip(parts, function.outputs)]).abs_()
 
 
-def wobble(function: Function, derivatives: Callable[[], Sequence[Tensor]]) -> list[float]:
-    """How much each of `derivatives()` varies between points a few roundings away.
+class Wobble(NamedTuple):
+    """Two measures of the rounding in an analytic derivative."""
 
-    The point itself takes no part, or a derivative that is wrong only there would excuse itself.
+    nearby: float  # how much it varies between points a few roundings away
+    from_double: float  # how far it is from the analytic derivative in float64
+
+
+def wobble(case: Case, derivatives: Callable[[Function], Sequence[Tensor]]) -> list[Wobble]:
+    """For each of `derivatives(function)`.
+
+    The point itself takes no part in the first measure, or a derivative that is wrong only there would excuse itself.
     """
-    draw, runs = tensors.random_source(function.device, 2), []
+    function, draw, runs = case.function, tensors.random_source(case.function.device, 2), []
     for _ in range(3):
-        points = {
-            which: origin * (1 + 2 * tensors.roundoff(variable) * draw(len(origin)))
-            for which, (origin, variable) in enumerate(zip(function.origins, function.variables))
-        }
-        with function.moved(points):
-            runs.append(derivatives())
-    return [8 * min(tensors.largest(a - b) for a, b in ((x, y), (y, z), (z, x))) for x, y, z in zip(*runs)]
+        with function.jittered(draw, function.variables):
+            runs.append(derivatives(function))
+    nearby = [8 * min(tensors.largest(a - b) for a, b in ((x, y), (y, z), (z, x))) for x, y, z in zip(*runs)]
+    from_double = [0.0] * len(nearby)
+    if case.differenced is not function:
+        with contextlib.suppress(*REFUSALS):  # Then nothing is excused, and the failure at hand is reported.
+            pairs = zip(derivatives(function), derivatives(case.differenced))
+            from_double = [2 * tensors.largest(own - wide) for own, wide in pairs]
+    return list(map(Wobble, nearby, from_double))
+
+
+class Findings(NamedTuple):
+    failures: int = 0
+    worst: Sequence[Mismatch] = ()
+    fraction: float = 0.0  # the best step for the worst
+    is_blunt: bool = False  # whether some error bar could hide a mistake of a percent
 
 
 class Judge:
@@ -88,9 +107,14 @@ class Judge:
         scales: list[float],
         top: float,
         rounding: Tensor,
-        measure_wobble: Callable[[], list[float]],
+        measure_wobble: Callable[[], list[Wobble]],
+        stride: float = 1.0,
     ) -> None:
-        """`scales` has the size of each output's derivatives, and `top` that of the largest in any input."""
+        """`scales` has the size of each output's derivatives, and `top` that of the largest in any input.
+
+        `stride` is how far an entry moves in a step of 1.
+        """
+        self.case, self.stride = case, stride
         self.top, self.rounding, self.settings = top, rounding, case.settings
         self.counts, self.measure_wobble = counts, measure_wobble
         own = tensors.roundoff(case.function.variables[which])
@@ -116,15 +140,17 @@ class Judge:
 
     def examine(
         self, line: Line, analytic: Tensor, settled: Tensor, names: Callable[[int], tuple[str, str]]
-    ) -> tuple[int, list[Mismatch], float]:
-        """Look closely at the entries not yet settled: how many fail, the worst, and the best step for those."""
+    ) -> Findings:
+        """Look closely at the entries not yet settled."""
         if self.second_fraction < 0.1:
             (long_step, long_slope), (step, slope) = (line.slope(self.second_fraction / k) for k in (1, 2))
             settled = settled | self.settles(analytic, extrapolate(long_step, long_slope, step, slope), step)
             if bool(settled.all()):
-                return 0, [], 0.0
+                return Findings()
 
-        first, second, constant = estimates(line, self.rounding)
+        ladder = climb(line)
+        rounding = with_hidden_rounding(line, ladder, self.rounding)
+        first, second, constant = estimates(line, ladder, rounding)
         sharp = second.bar <= torch.maximum(1e-2 * second.slope.abs(), 1e-4 * self._each(self.scales))
         nearer = sharp & ((analytic - second.slope).abs() - second.bar < (analytic - first.slope).abs() - first.bar)
         estimate = Estimate(*(torch.where(nearer, b, a) for a, b in zip(first, second)))
@@ -135,20 +161,31 @@ class Judge:
             allowed = allowed + self._wobble()
         size = torch.maximum(estimate.slope.abs(), estimate.kink).clamp_min(self.top)
         negligible = self._each([each.negligible + self.settings.atol for each in self.precisions])
-        vague = ~(estimate.error <= torch.maximum(size / 2, negligible))
+        error = torch.fmin(estimate.error, confirmed_within(ladder, analytic, rounding))
+        vague = ~(error <= torch.maximum(size / 2, negligible))
         wrong = (difference > allowed) | ~analytic.isfinite()
         failed = ~settled & (wrong | vague)
         count = int(failed.sum())
         if not count:
-            return 0, [], 0.0
+            return Findings(is_blunt=bool((~settled & (estimate.bar > _BLUNT * self._each(self.scales))).any()))
         excess = (difference / allowed).nan_to_num(math.inf).masked_fill(~failed, -1)
         rows = excess.topk(min(count, MOST_ENTRIES)).indices
         columns = (analytic, estimate.slope, estimate.bar, excess, ~wrong)
         found = zip(rows.tolist(), *(column[rows].tolist() for column in columns))
-        return count, [Mismatch(*names(row), *rest) for row, *rest in found], float(estimate.fraction[rows[0]])
+        worst = [Mismatch(*names(row), *rest) for row, *rest in found]
+        return Findings(count, worst, float(estimate.fraction[rows[0]]))
 
     def _wobble(self) -> Tensor:
+        """A mistake is the same in float64 unless the function branches on the dtype, and rounding is not.
+
+        So that difference is excused, as far as the function is ill-conditioned or its values show such rounding too.
+        """
         if self.wobble is None:
-            limits = [each.most_wobble * max(scale, 1) for each, scale in zip(self.precisions, self.scales)]
-            self.wobble = self._each([min(pair) for pair in zip(self.measure_wobble(), limits)])
+            function, excused = self.case.function, []
+            errors = map(tensors.largest, (function.values - self.case.differenced.values).split(function.sizes))
+            for measured, precision, scale, error in zip(self.measure_wobble(), self.precisions, self.scales, errors):
+                credible = max(min(measured.nearby, scale / 50), min(16 * error, SATURATION) * self.stride)
+                usual = min(measured.nearby, precision.most_wobble * max(scale, 1))
+                excused.append(max(usual, min(measured.from_double, credible)))
+            self.wobble = self._each(excused)
         return self.wobble

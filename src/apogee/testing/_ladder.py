@@ -28,12 +28,22 @@ def extrapolate(long_step: float, long_slope: Tensor, step: float, slope: Tensor
     return (weight * slope - long_slope) / (weight - 1)
 
 
-def _climb(line: Line) -> tuple[list[float], list[float], Tensor, Tensor, Tensor]:
-    """By falling step: fractions, steps, extrapolated slopes, kinks, and whether the function moved."""
+class Ladder(NamedTuple):
+    """What each step found, by falling step."""
+
+    fractions: list[float]
+    steps: Tensor  # a column
+    plain: Tensor  # central differences
+    slopes: Tensor  # extrapolated
+    kinks: Tensor
+    moved: Tensor
+
+
+def climb(line: Line) -> Ladder:
     ratio = 2.7 if line.roundoff < 1e-5 else 1.7  # 16 bits leave room for few steps
     fractions: list[float] = []
     steps: list[float] = []
-    slopes, kinks, moved = [], [], []
+    plain, slopes, kinks, moved = [], [], [], []
     centre = line.function.values
     bend = bend_rate = torch.full_like(centre, math.nan)
     slope = line.project(bend)
@@ -49,22 +59,38 @@ def _climb(line: Line) -> tuple[list[float], list[float], Tensor, Tensor, Tensor
         # The bend is kink * step + curvature * step**2, so its rate tends to the kink.
         bend_rate = (long_bend - bend) / (long_step - step)
         kinks.append(line.bound((long_middle * bend_rate - middle * long_rate) / (long_middle - middle)))
+        plain.append(slope)
         slopes.append(extrapolate(long_step, long_slope, step, slope))
         moved.append(line.bound(ahead - behind) > 0)
         fractions.append(fraction)
         steps.append(step)
         long_step = step
-    return fractions, steps, torch.stack(slopes), torch.stack(kinks), torch.stack(moved)
+    return Ladder(fractions, centre.new_tensor(steps)[:, None], *map(torch.stack, (plain, slopes, kinks, moved)))
 
 
-def estimates(line: Line, rounding: Tensor) -> tuple[Estimate, Estimate, Tensor]:
+def with_hidden_rounding(line: Line, ladder: Ladder, rounding: Tensor) -> Tensor:
+    """A small value that short steps leave still, such as a saturated loss, has lost its digits beside a 1."""
+    is_still = ~ladder.moved[len(ladder.moved) // 2 :].any(0)
+    return torch.maximum(rounding, is_still * min(line.roundoff, torch.finfo(torch.float32).eps))
+
+
+def confirmed_within(ladder: Ladder, slope: Tensor, rounding: Tensor) -> Tensor:
+    """How closely `slope` is confirmed by the steps up to the first where more than rounding contradicts it.
+
+    On a plateau, such as a saturated softmax, `estimates` sees only the far edge, and takes that for noise.
+    """
+    bars = 4 * rounding / ladder.steps
+    holds = ((ladder.plain - slope).abs() <= bars).flip(0).cumprod(0).flip(0).bool()
+    return bars.masked_fill(~holds, math.inf).amin(0)
+
+
+def estimates(line: Line, ladder: Ladder, rounding: Tensor) -> tuple[Estimate, Estimate, Tensor]:
     """The best estimate, the best that shorter steps contradict, and where the function never moved.
 
     `rounding` is the least noise in the function's values. The second estimate matters where part of the function
     runs in lower precision: short steps do not move that part, and so agree on a false slope.
     """
-    fractions, step_list, slopes, kinks, moved = _climb(line)
-    steps = slopes.new_tensor(step_list)[:, None]
+    fractions, steps, _, slopes, kinks, moved = ladder
     change = (slopes - slopes.roll(1, 0)).abs()
     if line.roundoff > 1e-5 and len(fractions) > 2:  # in 16 bits the longest steps are too good to lose
         change[1], kinks[1] = change[2], kinks[2]

@@ -12,10 +12,10 @@ from apogee.testing._subject import Function
 
 
 class Line:
-    """Steps are given as fractions of max(|x|, 1)."""
+    """Steps are given as fractions of max(|x|, 1). With `weights`, each output is reduced to a weighted sum."""
 
-    def __init__(self, function: Function, which: int) -> None:
-        self.function, self.which = function, which
+    def __init__(self, function: Function, which: int, weights: Tensor | None) -> None:
+        self.function, self.which, self.weights = function, which, weights
         self.roundoff = tensors.roundoff(function.variables[which])
 
     def size(self) -> float:
@@ -32,11 +32,17 @@ class Line:
 
     def project(self, values: Tensor) -> Tensor:
         """The quantities that are compared, from a vector over all output entries."""
-        return values
+        if self.weights is None:
+            return values
+        return torch.stack([part.sum() for part in (values * self.weights).split(self.function.sizes)])
 
     def bound(self, errors: Tensor) -> Tensor:
         """How far errors of these sizes can move those quantities."""
-        return errors.abs()
+        if self.weights is None:
+            return errors.abs()
+        # The weights' signs are random, so many errors add up like a random walk.
+        parts = (errors * self.weights).abs_().split(self.function.sizes)
+        return torch.stack([torch.minimum(part.sum(), 4 * part.norm()) for part in parts])
 
     def slope(self, fraction: float) -> tuple[float, Tensor]:
         step, ahead, behind = self.ends(fraction)
@@ -46,8 +52,8 @@ class Line:
 class Axis(Line):
     """One entry of one input moves."""
 
-    def __init__(self, function: Function, which: int, position: int) -> None:
-        super().__init__(function, which)
+    def __init__(self, function: Function, which: int, position: int, weights: Tensor | None = None) -> None:
+        super().__init__(function, which, weights)
         self.data = function.variables[which].data
         self.index, imaginary = tensors.unravel(position, self.data)
         self.origin = self.data[self.index].item()
@@ -72,11 +78,11 @@ class Axis(Line):
 
 
 class Direction(Line):
-    """All entries of one input move, and each output is reduced to a weighted sum."""
+    """All entries of one input move."""
 
     def __init__(self, function: Function, which: int, direction: Tensor, weights: Tensor) -> None:
-        super().__init__(function, which)
-        self.direction, self.weights = direction, weights
+        super().__init__(function, which, weights)
+        self.direction = direction
 
     def size(self) -> float:
         return tensors.largest(self.function.origins[self.which])
@@ -87,11 +93,3 @@ class Direction(Line):
             with function.moved({self.which: function.origins[self.which].add(self.direction, alpha=step)}):
                 values.append(function.sample())
         return fraction, values[0], values[1]
-
-    def project(self, values: Tensor) -> Tensor:
-        return torch.stack([part.sum() for part in (values * self.weights).split(self.function.sizes)])
-
-    def bound(self, errors: Tensor) -> Tensor:
-        # The weights' signs are random, so many errors add up like a random walk.
-        parts = (errors * self.weights).abs_().split(self.function.sizes)
-        return torch.stack([torch.minimum(part.sum(), 4 * part.norm()) for part in parts])

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import math
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from apogee._runtime.tensors import is_expanded
 from apogee.testing import _tensors as tensors
 from apogee.testing._report import failure
 
 # What a function raises outside its domain, or for a dtype that it does not take
 REFUSALS = (RuntimeError, ValueError, TypeError, ArithmeticError, AssertionError, KeyError)
 DOUBLE = torch.finfo(torch.float64).eps
+SATURATION = 2.0**-20  # what float32 loses in 1 - y or log(1 + y), with room
 
 
 @contextlib.contextmanager
 def left_as_found(args: Sequence[Any]) -> Iterator[None]:
     """Undo what a function writes to its arguments, and what autograd writes to a retained `.grad`."""
     found = [each for _, each in tensors.named_tensors(args) if each.layout is torch.strided]
-    values = [(each, each.detach().clone()) for each in found if not tensors.overlaps(each)]
+    values = [(each, each.detach().clone()) for each in found if not is_expanded(each)]
     grads = [(each, each.grad) for each in found if each.retains_grad]
     for each, _ in grads:
         each.grad = None
@@ -82,6 +84,11 @@ class Function:
             for which in points:
                 self._write(which, self.origins[which])
 
+    def jittered(self, draw: Callable[[int], Tensor], like: Sequence[Tensor]) -> ContextManager[None]:
+        """Moves every entry by a few roundings of the dtypes of `like`."""
+        spreads = [2 * tensors.roundoff(variable) for variable in like]
+        return self.moved({at: x * (1 + spreads[at] * draw(len(x))) for at, x in enumerate(self.origins)})
+
     def _write(self, which: int, point: Tensor) -> None:
         variable = self.variables[which]
         variable.data.copy_(tensors.from_reals(point, variable))
@@ -133,14 +140,16 @@ def in_double(function: Function) -> Function:
         return function
     if double.sizes != function.sizes:
         return function
-    for output, own, wide in zip(
-        function.outputs, function.values.split(function.sizes), double.values.split(function.sizes)
-    ):
-        allowed = min(1024 * tensors.roundoff(output), 0.1) * tensors.largest(own)
+    draw = tensors.random_source(function.device, 1)
+    with double.jittered(draw, function.variables):  # A steep function magnifies the roundings inside it as much.
+        shifts = double.sample() - double.values
+    columns = (each.split(function.sizes) for each in (function.values, double.values, shifts))
+    for output, own, wide, shift in zip(function.outputs, *columns):
+        size = tensors.largest(own)
+        allowed = min(1024 * tensors.roundoff(output) * size + 4 * tensors.largest(shift), 0.1 * size) + SATURATION
         if not bool(((own - wide).abs() <= allowed).all()):
             return function
     # A function that reads the originals from a closure would not see the copies move.
-    draw = tensors.random_source(function.device, 1)
     with function.moved({which: at + draw(len(at)) * (at.abs() + 1) / 8 for which, at in enumerate(function.origins)}):
         drift = (double.sample() - double.values).abs()
     double.refusal = None

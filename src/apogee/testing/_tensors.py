@@ -32,10 +32,6 @@ def is_inexact(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-def overlaps(tensor: Tensor) -> bool:
-    return tensor.numel() > 0 and any(step == 0 and size > 1 for step, size in zip(tensor.stride(), tensor.shape))
-
-
 def roundoff(tensor: Tensor) -> float:
     return torch.finfo(tensor.dtype).eps
 

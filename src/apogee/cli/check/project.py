@@ -42,7 +42,7 @@ class Search:
             except OSError as error:
                 self.unread.append((folder, str(error.strerror)))
                 continue
-            subfolders = []
+            subfolders: list[str] = []
             for path in (os.path.join(folder, name) for name in names):
                 if not os.path.isdir(path):
                     yield from [path] if _is_wanted(path) else []
