@@ -15,6 +15,7 @@ PROGRAMS = {
         from apex.optimizers import FusedLion  # -apex.optimizers.FusedLion
         from apex.fp16_utils import *  # +apex.fp16_utils
         from apex.contrib import nccl_p2p  # -apex.contrib.nccl_p2p
+        from apex.transformer import parallel_state  # +apex.transformer.parallel_state
         import apex.optimizers.FusedAdam  # -apex.optimizers.FusedAdam
         import apex.contrib.unheard_of  # -apex.contrib.unheard_of
         import amp_C, nccl_p2p_cuda  # +amp_C -nccl_p2p_cuda
