@@ -4,6 +4,7 @@ import textwrap
 
 import pytest
 
+import apex
 from apogee.cli import main
 from support.checking import check, marks
 
@@ -167,3 +168,11 @@ def test_asking_for_the_distribution(tmp_path, capsys, monkeypatch, name, text, 
     (tmp_path / "apex-0.1+apogee.dist-info/METADATA").write_text("Name: apex\nVersion: 0.1+apogee\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert check(capsys, tmp_path)[0] == met
+
+
+def test_a_module_of_ours_that_needs_another_package(tmp_path, capsys, monkeypatch):
+    (tmp_path / "needy.py").write_text("import unheard_of")
+    (tmp_path / "a.py").write_text("from apex import needy")
+    monkeypatch.setattr("apex.__path__", [*apex.__path__, str(tmp_path)])
+    assert main(["check", str(tmp_path / "a.py")]) == 1
+    assert "apex.needy: use it once `unheard_of` is installed" in capsys.readouterr().out

@@ -57,9 +57,7 @@ SUPPORTED = (
     ),
     _entry("apex.contrib.conv_bias_relu", "Runs torch's own convolution, in any layout.", "dense"),
     _entry(
-        "apex.transformer apex.transformer.enums apex.transformer.parallel_state apex.transformer.tensor_parallel "
-        "apex.transformer.pipeline_parallel apex.transformer.pipeline_parallel.schedules apex.transformer.amp "
-        "apex.transformer._data apex.transformer.testing apex.distributed_testing apex.testing",
+        "apex.transformer apex.distributed_testing apex.testing",
         "Runs on gloo and on CPUs too. Pipelines under torch's DDP reduce every microbatch.",
         "transformer",
     ),

@@ -32,8 +32,15 @@ class Verdict(NamedTuple):
 
 @functools.lru_cache(maxsize=None)
 def judge(name: Name) -> Verdict:
+    whole = ".".join([name.module, *name.attributes])
+    try:
+        return _look_up(name, whole)
+    except ModuleNotFoundError as error:  # The module is ours, but needs another package.
+        return Verdict(whole, f"it once `{error.name}` is installed", error="ModuleNotFoundError")
+
+
+def _look_up(name: Name, whole: str) -> Verdict:
     parts = name.module.split(".")
-    whole = ".".join([*parts, *name.attributes])
     found: Any = None
     for count, part in enumerate(parts, 1):
         found = _import(".".join(parts[:count]))
