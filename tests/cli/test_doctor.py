@@ -68,7 +68,7 @@ def test_the_self_test_passes_on_each_backend(device):
     ids=["value", "gradient", "nan", "no gradient", "error"],
 )
 def test_the_self_test_sees_a_wrong_op(monkeypatch, capsys, ours, complaint):
-    same = cases.Case([(9,)], torch.clone, torch.clone)
+    same = cases.Case(lambda make: [make.leaf(9)], torch.clone, torch.clone)
     monkeypatch.setattr(self_test, "CASES", {"wrong": same._replace(ours=ours), "right": same})
     report = doctor(capsys)
     assert not report["ok"]
