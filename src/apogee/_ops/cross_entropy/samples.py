@@ -8,12 +8,18 @@ from torch.nn import functional
 
 from apogee._ops.cross_entropy import cross_entropy, options_of
 from apogee._ops.sample import Maker, Sample, Timed, bytes_of
+from apogee._runtime.versions import TORCH
 
 
 def _inputs(make: Maker, rows: int, width: int) -> list[Tensor]:
     labels = make.labels(width, rows)
     labels[1] = -100
     return [make.leaf(rows, width), labels]
+
+
+def _smoothed(logits: Tensor, labels: Tensor) -> Tensor:
+    losses = functional.cross_entropy(logits, labels, reduction="none", label_smoothing=0.1)
+    return losses * (labels != -100) if TORCH < (2, 0) else losses  # old torch smooths the ignored rows too
 
 
 _MEAN = Sample(
@@ -31,7 +37,7 @@ SAMPLES = [
     _MEAN._replace(
         name="smoothed_cross_entropy",
         ours=lambda logits, labels: cross_entropy(logits, labels, *options_of(0.1, -100, 1.0, None, "none")),
-        torchs=lambda logits, labels: functional.cross_entropy(logits, labels, reduction="none", label_smoothing=0.1),
+        torchs=_smoothed,
         checked=_MEAN.checked[:2],
         on_cpu=(),
     ),
