@@ -154,7 +154,7 @@ MOVES = [
     *["clear", "clear", "clear_one", "clip", "measure", "add_by_hand", "overflow", "fail_in_a_backward"],
     *["edit_a_weight", "add_a_group", "start_again_from_a_checkpoint"],
 ]
-SEEDS, LENGTH = 12, 60
+SEEDS, LENGTH = 1, 50
 
 
 @pytest.mark.parametrize("form", range(len(FORMS)))

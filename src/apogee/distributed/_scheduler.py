@@ -35,7 +35,7 @@ class Scheduler(abc.ABC):
     device: torch.device
 
     def __init__(self) -> None:
-        self.watch = Watch(self._on_backward, self._on_gradient)
+        self.watch = Watch(self._on_gradient)
         self._lock = threading.RLock()  # autograd has a thread for each device
         self._serial, self._announced = next(_serials), collectives.announcements()
         self._backward: Backward | None = None
@@ -118,7 +118,8 @@ class Scheduler(abc.ABC):
 
     # A backward
 
-    def _on_backward(self) -> Backward:
+    def join_backward(self) -> Backward:
+        """Call it inside a backward that is to have a round."""
         with self._lock:
             if self._backward is None or not self._backward.goes_on():
                 self.recover()
@@ -133,7 +134,7 @@ class Scheduler(abc.ABC):
             backward, running = self._backward, self._round
             try:
                 if running is None or backward is None or not backward.goes_on():
-                    backward, running = self._on_backward(), self._round
+                    backward, running = self.join_backward(), self._round
                 if param.is_cuda:
                     backward.note_stream(param.device)
                 self.on_gradient(param, backward, running is not None)

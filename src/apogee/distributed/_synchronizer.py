@@ -18,7 +18,7 @@ from apogee.distributed._all_reduce import AllReduce, Recipe, buckets_for_existi
 from apogee.distributed._groups import Lease, control_device, require_group, require_same_on_all_ranks
 from apogee.distributed._schedule import Bucket, Lesson, Schedule
 from apogee.distributed._scheduler import Scheduler
-from apogee.distributed._watch import Watch, fingerprint
+from apogee.distributed._watch import Watch, fingerprint, follow_outputs
 
 # A module is reduced by the wrapper that was built or called last. An older one may linger until a rank collects it.
 _watches: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Watch]] = weakref.WeakKeyDictionary()
@@ -44,7 +44,7 @@ class Synchronizer(Scheduler):
     def after_forward(self, outputs: Any) -> None:
         self._find_parameters()
         if any(param.requires_grad for param in self._all):
-            self.watch.follow_outputs(outputs)
+            follow_outputs(outputs, self.join_backward)
 
     def reduce_by_hand(self) -> None:
         self._find_parameters()

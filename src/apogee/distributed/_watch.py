@@ -16,10 +16,10 @@ _TENSORS_TAKE_HOOKS = TORCH >= (2, 1)
 
 
 class Watch:
-    """Calls `on_gradient(param)` after each accumulation, and `on_backward()` when a backward reaches an output."""
+    """Calls `on_gradient(param)` after each accumulation."""
 
-    def __init__(self, on_backward: Callable[[], Any], on_gradient: Callable[[Tensor], Any]) -> None:
-        self._on_backward, self._on_gradient = weakly(on_backward), weakly(on_gradient)
+    def __init__(self, on_gradient: Callable[[Tensor], Any]) -> None:
+        self._on_gradient = weakly(on_gradient)
         self._hooks: dict[tuple[Any, ...], tuple[Any, Any]] = {}
         weakref.finalize(self, _remove, self._hooks).atexit = False
 
@@ -32,11 +32,12 @@ class Watch:
             if param.requires_grad and key not in self._hooks:
                 self._hooks[key] = _after_accumulation(param, self._on_gradient)
 
-    def follow_outputs(self, outputs: Any) -> None:
-        """Outputs announce the outermost backward, whereas a parameter may be inside that of a checkpoint."""
-        for tensor in _tensors(outputs):
-            if tensor.grad_fn is not None:
-                tensor.register_hook(functools.partial(_output_reached, self._on_backward))
+
+def follow_outputs(outputs: Any, on_backward: Callable[[], Any]) -> None:
+    """Call `on_backward` when a backward reaches an output, even if it then reaches no parameter."""
+    for tensor in _tensors(outputs):
+        if tensor.grad_fn is not None:
+            tensor.register_hook(functools.partial(_output_reached, weakly(on_backward)))
 
 
 def _after_accumulation(param: Tensor, hook: Callable[[Tensor], None]) -> tuple[Any, Any]:

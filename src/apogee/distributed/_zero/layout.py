@@ -30,7 +30,7 @@ def cut(flat: Tensor, span: Range | None) -> Tensor:
     return flat if span[1] - span[0] == flat.numel() else flat[span[0] : span[1]]
 
 
-def _round_up(number: int, unit: int) -> int:
+def round_up(number: int, unit: int) -> int:
     return -(-number // unit) * unit
 
 
@@ -168,9 +168,9 @@ class Layout:
     def place(self, slots: Sequence[Slot], dtypes: Dtypes, apart: bool) -> None:
         """Append `slots` to the buckets of these dtypes or, if `apart`, give them one bucket of their own size."""
         unit = alignment(dtypes.grad_sync)
-        total = sum(_round_up(slot.shape.numel(), unit) for slot in slots)
+        total = sum(round_up(slot.shape.numel(), unit) for slot in slots)
         if apart and total:
-            self.open_bucket(dtypes, _round_up(total, unit * self.team.size) // self.team.size)
+            self.open_bucket(dtypes, round_up(total, unit * self.team.size) // self.team.size)
         for slot in slots:
             slot.take_order()
             self._append(slot, dtypes, unit)
@@ -210,8 +210,8 @@ class Layout:
             bucket = self.buckets[self._last[dtypes]] if dtypes in self._last else None
             if bucket is None or not bucket.able_to_fill:
                 bucket = self.open_bucket(dtypes, self.shard_size(dtypes.grad_sync))
-            done = self.attach(slot, done, self._last[dtypes], _round_up(bucket.filled_size, unit))
-            bucket.able_to_fill = _round_up(bucket.filled_size, unit) < bucket.bucket_size
+            done = self.attach(slot, done, self._last[dtypes], round_up(bucket.filled_size, unit))
+            bucket.able_to_fill = round_up(bucket.filled_size, unit) < bucket.bucket_size
 
     def attach(self, slot: Slot, done: int, index: int, start: int) -> int:
         """Put the slot's elements from `done` on at `start` of a bucket. Returns how many have a place now."""

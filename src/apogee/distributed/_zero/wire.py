@@ -39,7 +39,7 @@ def encode(bucket: StateBucket, slot: Slot, weight: Tensor, target: Tensor, skip
     target.copy_(leading if skip is None else torch.where(skip != 0, target, leading))
 
 
-def _decode(leading: Tensor, dtype: torch.dtype) -> Tensor:
+def decode(leading: Tensor, dtype: torch.dtype) -> Tensor:
     size = width_of(dtype)
     return (leading.to(bits.INTEGER_OF_WIDTH[size]) << 8 * max(size - leading.element_size(), 0)).view(dtype)
 
@@ -57,7 +57,7 @@ def deliver(bucket: StateBucket, whole: Tensor, skip: Tensor | None) -> None:
             if param.data_ptr() == whole.data_ptr() + offset:
                 continue
         flat = slot.flat(param, device)
-        sources.append(views[start] if is_float else _decode(views[start], param.dtype))
+        sources.append(views[start] if is_float else decode(views[start], param.dtype))
         targets.append(cut(flat, fragment.param_range))
         if flat is not param and flat.data_ptr() != param.data_ptr():  # it has gaps, or is on the CPU
             staged.append((slot.ordered(param.detach()), flat))
@@ -85,7 +85,9 @@ class Distribution:
             for dtype, alike in sizes.items()
         }
 
-    def run(self, fill: Callable[[StateBucket, Tensor], None], skip: Tensor | None = None) -> None:
+    def run(
+        self, fill: Callable[[StateBucket, Tensor], None], skip: Tensor | None, deliver: Callable[..., None] = deliver
+    ) -> None:
         """`fill` writes this rank's part of a bucket."""
         team = self._layout.team
         gathering: deque[tuple[StateBucket, Tensor, Finish]] = deque()
