@@ -72,6 +72,20 @@ def test_remainders_of_every_kind_survive_the_update(device, join, lr):
     assert lr or torch.equal(got["param"], master)
 
 
+def test_a_kept_step_follows_weights_that_move_or_change_form(device, join):
+    join(device)
+    params = make_params(device)
+    optimizer = build(params)
+    train(optimizer, [0, 1])
+    params[1].data = params[1].data.clone()
+    train(optimizer, [2, 3])
+    params[5].data = params[5].data.to(BF16)
+    train(optimizer, [4, 5])
+    params[5].data = params[5].data.float()
+    optimizer.init_param_buffer()
+    train(optimizer, [6, 7])
+
+
 def test_a_step_between_forward_and_backward_makes_autograd_raise(device, join):
     join(device)
     params = make_params(device)

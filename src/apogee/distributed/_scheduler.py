@@ -42,6 +42,7 @@ class Scheduler(abc.ABC):
         self._round: Round | None = None
         self._params: Sequence[Tensor] = ()
         self._schedule: Schedule | None = None
+        self._guess: Schedule | None = None
         self._rounds = self._lessons = 0
         self._quiet_at: int | None = None
         self._yields = self._is_broken = False
@@ -86,7 +87,7 @@ class Scheduler(abc.ABC):
     # What it calls
 
     def forget(self) -> None:
-        self._schedule, self._lessons = None, 0
+        self._schedule, self._guess, self._lessons = None, None, 0
 
     def expect_quiet(self) -> None:
         """Let the first backward overlap, unless a collective from now on suggests that it has some too."""
@@ -151,7 +152,7 @@ class Scheduler(abc.ABC):
         self._yields |= collectives.announcements() != self._announced
         if self._schedule is not None:
             return Round(self._schedule, self.in_flight, self._schedule.overlaps and not self._yields)
-        guess = Schedule(self.arrange(None), overlaps=False)
+        guess = self._guess = self._guess or Schedule(self.arrange(None), overlaps=False)
         if not (self._params and self._lessons < self.most_lessons and self.may_learn()):
             return Round(guess, self.in_flight, overlaps=False)
         traffic = Traffic(self.group, self.device)

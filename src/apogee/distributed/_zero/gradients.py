@@ -155,7 +155,7 @@ class Gradients(Scheduler, gradient_owners.Owner, unreduced.KeptGradients):
         for slot, _ in bucket.state.members:
             self._take(slot)
             if not slot.has_gradient and slot.param.requires_grad:  # another rank may have one
-                slot.param.grad, slot.has_gradient = self._placeholder(slot), True
+                slot.param.grad, slot.has_gradient = self._placeholder(slot, None), True
         self._known_norm = None
         bucket.send()
 
@@ -182,7 +182,8 @@ class Gradients(Scheduler, gradient_owners.Owner, unreduced.KeptGradients):
             raise RuntimeError(
                 "A newer DistributedFusedAdam has taken over parameters of this one, and their gradients."
             )
-        self._take_all()
+        if self._is_scaled or not self._due:  # else each bucket takes its own, and the first leaves sooner
+            self._take_all()
         if self._due or self._buffer_versions != self._versions():
             self.reduce_now(reports)
 
@@ -249,19 +250,21 @@ class Gradients(Scheduler, gradient_owners.Owner, unreduced.KeptGradients):
         grad = shown.edits.added if is_placeholder else shown  # type: ignore[union-attr]
         if grad is None:
             return
-        self._apply_scale()
-        pieces = []
-        if not self._is_in_buffer(slot, grad):
-            flat = slot.flat(grad if grad.layout is torch.strided else grad.to_dense(), self.device)
-            for fragment in slot.fragments:
-                bucket, start = self._buckets[fragment.bucket_id], fragment.bucket_range[0]
-                if start in bucket.pieces:
-                    bucket.flush()
-                pieces.append((bucket, start, cut(flat, fragment.param_range)))
-        slot.param.grad = self._placeholder(slot)
-        for bucket, start, piece in pieces:
-            bucket.pieces[start] = piece
-        self._note_filled(slot)
+        if self._is_scaled:
+            self._apply_scale()
+        if self._contiguous and self._is_in_buffer(slot, grad):
+            slot.param.grad = self._placeholder(slot, shown)
+            self._note_filled(slot)
+            return
+        flat = slot.flat(grad if grad.layout is torch.strided else grad.to_dense(), self.device)
+        for fragment in slot.fragments:
+            if fragment.bucket_range[0] in self._buckets[fragment.bucket_id].pieces:
+                self._buckets[fragment.bucket_id].flush()
+        slot.param.grad, slot.has_gradient, self._due = self._placeholder(slot, shown), True, True
+        for fragment in slot.fragments:
+            bucket = self._buckets[fragment.bucket_id]
+            bucket.pieces[fragment.bucket_range[0]] = cut(flat, fragment.param_range)
+            bucket.filled.add(slot)
 
     def _note_filled(self, slot: Slot) -> None:
         slot.has_gradient = self._due = True
@@ -271,9 +274,8 @@ class Gradients(Scheduler, gradient_owners.Owner, unreduced.KeptGradients):
     def _is_in_buffer(self, slot: Slot, grad: Tensor | None) -> bool:
         return self._contiguous and buffers.is_grad_view(self._layout, slot, grad)
 
-    def _placeholder(self, slot: Slot) -> Placeholder:
-        param = slot.param
-        known = param.grad if type(param.grad) is Placeholder else self._spares.pop(slot, None)
+    def _placeholder(self, slot: Slot, shown: Tensor | None) -> Placeholder:
+        param, known = slot.param, shown if type(shown) is Placeholder else self._spares.pop(slot, None)
         dtype = getattr(param, "grad_dtype", None) or param.dtype
         if known is None or known.dtype is not dtype or known.device != param.device:
             known = Placeholder(param, dtype, param.device, Edits(weakref.ref(param), weakly(self._apply_scale)))

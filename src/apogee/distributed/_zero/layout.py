@@ -56,6 +56,7 @@ class Slot:
         self.param, self.group_id, self.param_id, self.shape = param, group_id, param_id, param.shape
         self.name = parameter_name(group_id, param_id)
         self.fragments: list[ParameterFragment] = []
+        self._is_vector = len(self.shape) == 1
         self.has_gradient = False  # since zero_grad
         self.take_order()
 
@@ -74,7 +75,7 @@ class Slot:
     def flat(self, tensor: Tensor, device: torch.device) -> Tensor:
         """A tensor of the parameter's shape as a vector on `device`. It is a view if it can be. Use no_grad."""
         if self._order is None and tensor.is_contiguous() and tensor.device == device:
-            return tensor if len(self.shape) == 1 else tensor.view(-1)
+            return tensor if self._is_vector else tensor.view(-1)
         return self.ordered(tensor.detach()).to(device).contiguous().view(-1)
 
     def shaped(self, flat: Tensor, start: int = 0) -> Tensor:
@@ -98,8 +99,9 @@ class StateBucket:
         has_master = storage.masters or dtypes.param_sync is not storage.dtypes.param_sync
         self.params_shard = zeros(self.dtype) if has_master else None
         self.fingerprints: list[Tensor] = []  # beside a master: of the weights of each local member
-        self.loaded_rows: set[int] = set()  # the local members whose masters were loaded since their last step
-        self.kept_step: Any = None
+        self.leading_rows: set[int] = set()  # the local members whose masters may hold what their weights do not
+        self.kept_update: Any = None
+        self.kept_delivery: Any = None
         self._cuts: tuple[int, list[int], list[int]] = (-1, [], [])  # for how many members; the starts; the sizes
         self.param_remainders_shard = zeros(torch.int16) if storage.remainders and not has_master else None
         self.exp_avg_shard, self.exp_avg_sq_shard = zeros(self.dtype), zeros(self.dtype)

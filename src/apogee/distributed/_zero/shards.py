@@ -127,4 +127,4 @@ def write(bucket: StateBucket, states: Mapping[Slot, Mapping[str, Tensor]]) -> N
                 cut(bucket.param_remainders_shard, fragment.shard_range).copy_(bits.low_half(master))
     if bucket.params_shard is not None:
         watch_weights(bucket, 0)
-        bucket.loaded_rows = set(range(len(bucket.local_members)))
+        bucket.leading_rows = set(range(len(bucket.local_members)))

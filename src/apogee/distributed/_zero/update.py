@@ -12,6 +12,7 @@ from apogee._multi_tensor.plan import Plan
 from apogee._multi_tensor.update import COPY, FINGERPRINTS, REMAINDER, WATCHED, Control, Counting, Update
 from apogee.distributed._zero import shards, wire
 from apogee.distributed._zero.layout import StateBucket
+from apogee.distributed._zero.weights import Weights
 
 
 class Rule(NamedTuple):
@@ -22,14 +23,16 @@ class Rule(NamedTuple):
 
 
 class _Cohort:
-    """The local members of a bucket that one job updates, with the views of their state."""
+    """The local members of a bucket that one job updates, and where they lie in its shard."""
 
     def __init__(self, bucket: StateBucket, rows: list[int]) -> None:
         self.rows, self.members = rows, [bucket.local_members[row] for row in rows]
         self.group_id, dtype = self.members[0][0].group_id, self.members[0][0].param.dtype
+        self.weights = Weights([slot for slot, _ in self.members], [each.shard_param_range for _, each in self.members])
         self.route = wire.route(bucket, dtype)
         # A weight that can hold its master's every bit need not be compared with it, and is updated in its place.
         self.is_own_master = bucket.scales is None and dtype is bucket.dtype is bucket.param_sync_dtype
+        self.update = Update(formulas.adam)  # that goes with the kept plan
         self._sizes: list[int] = []
         self._picks: list[int] = []
         edge = 0
@@ -40,29 +43,20 @@ class _Cohort:
             edge = stop
         self._sizes.append(bucket.shard_size - edge)
         self.covered = sum(map(self._sizes.__getitem__, self._picks))
-        self._kept: dict[str, tuple[int, Sequence[Tensor]]] | None = {} if bucket.scales is None else None
 
-    def column(self, shard: Tensor) -> Sequence[Tensor]:
+    def column(self, shard: Tensor) -> list[Tensor]:
         return list(map(shard.split_with_sizes(self._sizes).__getitem__, self._picks))
-
-    def kept(self, role: str, shard: Tensor) -> Sequence[Tensor]:
-        if self._kept is None:  # scaled state is updated in a passing copy
-            return self.column(shard)
-        known = self._kept.get(role)
-        if known is None or known[0] != shard.data_ptr():
-            known = self._kept[role] = (shard.data_ptr(), self.column(shard))
-        return known[1]
 
 
 def _cohorts(bucket: StateBucket) -> list[_Cohort]:
     forms = [slot.active and slot.param.dtype for slot, _ in bucket.local_members]
-    if bucket.kept_step is None or bucket.kept_step[0] != forms:
+    if bucket.kept_update is None or bucket.kept_update[0] != forms:
         alike: dict[Any, list[int]] = {}
         for row, ((slot, _), form) in enumerate(zip(bucket.local_members, forms)):
             if form:
                 alike.setdefault((slot.group_id, form), []).append(row)
-        bucket.kept_step = (forms, [_Cohort(bucket, rows) for rows in alike.values()])
-    return bucket.kept_step[1]
+        bucket.kept_update = (forms, [_Cohort(bucket, rows) for rows in alike.values()])
+    return bucket.kept_update[1]
 
 
 def update_shard(bucket: StateBucket, outgoing: Tensor, rules: Sequence[Rule], capturable: bool = False) -> None:
@@ -75,28 +69,39 @@ def update_shard(bucket: StateBucket, outgoing: Tensor, rules: Sequence[Rule], c
         with shards.editing(bucket) as state:
             for cohort in cohorts:
                 # A loaded master counts for one step, and a graph cannot know whether one will be loaded.
-                watches = capturable or not (cohort.is_own_master and bucket.loaded_rows.isdisjoint(cohort.rows))
+                watches = capturable or not (cohort.is_own_master and bucket.leading_rows.isdisjoint(cohort.rows))
                 _update(bucket, cohort, state, outgoing, rules[cohort.group_id], watches)
-                bucket.loaded_rows.difference_update(cohort.rows)
+                if cohort.is_own_master:
+                    bucket.leading_rows.difference_update(cohort.rows)
+                else:
+                    bucket.leading_rows.update(cohort.rows)
 
 
 def _update(
     bucket: StateBucket, cohort: _Cohort, state: list[Tensor], outgoing: Tensor, rule: Rule, watches: bool
 ) -> None:
-    weights, remainders = shards.weight_pieces(cohort.members, outgoing.device), bucket.param_remainders_shard
+    places = (watches, bucket.param_buffer is None, *map(Tensor.data_ptr, (bucket.grads_shard, *state)))
+    plan = cohort.weights.recall(places, outgoing)
+    if plan is not None:
+        cohort.update.prepare(plan, *rule, Counting())()
+        return
+    vectors, remainders = cohort.weights.vectors(outgoing.device), bucket.param_remainders_shard
+    weights = cohort.weights.pieces(vectors)
     extras = {COPY: cohort.column(outgoing)} if outgoing.is_floating_point() else {}
-    updated: Sequence[Tensor] = weights
-    prints = []
+    updated, prints = weights, []
+    can_keep = COPY in extras and bucket.scales is None  # else some columns are passing copies
     if bucket.params_shard is not None and watches:
         extras[WATCHED], prints = weights, [bucket.fingerprints[row] for row in cohort.rows]
-        updated = cohort.kept("master", state[0])
+        updated = cohort.column(state[0])
     elif remainders is not None:
-        extras[REMAINDER] = cohort.kept("remainder", remainders)
-        updated = [weight if weight.dtype is torch.bfloat16 else weight.bfloat16() for weight in weights]
-    moments = [cohort.kept("exp_avg", state[-2]), cohort.kept("exp_avg_sq", state[-1])]
-    lists = [cohort.kept("grad", bucket.grads_shard), updated, *moments, *extras.values()]
+        extras[REMAINDER], updated = cohort.column(remainders), [weight.bfloat16() for weight in weights]
+        can_keep &= weights[0].dtype is torch.bfloat16
+    lists = [cohort.column(bucket.grads_shard), updated, *map(cohort.column, state[-2:]), *extras.values()]
     roles, route = ((*extras, FINGERPRINTS), cohort.route) if prints else (tuple(extras), ())
-    update = Update(formulas.adam, takes_context=True, extras=roles, route=route)
-    update.prepare(Plan(lists, integers=True, fingerprints=prints), *rule, Counting())()
+    plan, update = Plan(lists, integers=True, fingerprints=prints), Update(formulas.adam, False, True, roles, route)
+    if can_keep:
+        cohort.weights.keep(plan, vectors, places, outgoing, column=4)
+        cohort.update = update
+    update.prepare(plan, *rule, Counting())()
     for (slot, _), weight, target in () if COPY in extras else zip(cohort.members, updated, cohort.column(outgoing)):
         wire.encode(bucket, slot, weight, target, rule.control.skip)

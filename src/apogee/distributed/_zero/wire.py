@@ -15,8 +15,9 @@ from apogee._multi_tensor.operations import ROUNDED
 from apogee._multi_tensor.plan import Plan
 from apogee._runtime.tensors import width_of
 from apogee._runtime.versions import mark_written
-from apogee.distributed._zero.layout import Layout, Slot, StateBucket, cut
+from apogee.distributed._zero.layout import Layout, ParameterFragment, Slot, StateBucket, cut
 from apogee.distributed._zero.team import Finish
+from apogee.distributed._zero.weights import Weights
 
 
 def _kept_bytes(bucket: StateBucket, dtype: torch.dtype) -> int:
@@ -44,26 +45,34 @@ def decode(leading: Tensor, dtype: torch.dtype) -> Tensor:
     return (leading.to(bits.INTEGER_OF_WIDTH[size]) << 8 * max(size - leading.element_size(), 0)).view(dtype)
 
 
+def _lies_in_buffer(bucket: StateBucket, slot: Slot, fragment: ParameterFragment) -> bool:
+    whole = bucket.param_buffer
+    offset = fragment.bucket_range[0] - fragment.param_range[0]
+    return whole is not None and slot.param.data_ptr() == whole.data_ptr() + offset * whole.element_size()
+
+
 def deliver(bucket: StateBucket, whole: Tensor, skip: Tensor | None) -> None:
     """Copy a gathered bucket into the model."""
-    sources, targets, staged = [], [], []
-    views, device, is_float = bucket.split(whole), whole.device, whole.is_floating_point()
-    for slot, fragment in bucket.members:
-        param, start = slot.param, fragment.bucket_range[0]
-        if not slot.active:
-            continue
-        if whole is bucket.param_buffer:
-            offset = (start - fragment.param_range[0]) * whole.element_size()
-            if param.data_ptr() == whole.data_ptr() + offset:
-                continue
-        flat = slot.flat(param, device)
-        sources.append(views[start] if is_float else decode(views[start], param.dtype))
-        targets.append(cut(flat, fragment.param_range))
-        if flat is not param and flat.data_ptr() != param.data_ptr():  # it has gaps, or is on the CPU
-            staged.append((slot.ordered(param.detach()), flat))
-    Plan([sources, targets], written=[1]).run(jobs.scale, 1.0, None, jobs.cell(skip))
-    for ordered, flat in staged:
-        ordered.copy_(flat.view(ordered.shape))
+    wanted = [slot.active for slot, _ in bucket.members]
+    if whole is bucket.param_buffer:
+        wanted = [is_active and not _lies_in_buffer(bucket, *each) for is_active, each in zip(wanted, bucket.members)]
+    if not any(wanted):
+        return
+    if bucket.kept_delivery is None or bucket.kept_delivery[0] != wanted:
+        slots, fragments = zip(*itertools.compress(bucket.members, wanted))
+        bucket.kept_delivery = (wanted, Weights(slots, [fragment.param_range for fragment in fragments]))
+    weights, place = bucket.kept_delivery[1], (whole is bucket.param_buffer, whole.dtype)
+    plan, vectors = weights.recall(place, whole), []
+    if plan is None:
+        views, vectors = bucket.split(whole), weights.vectors(whole.device)
+        sources = [views[fragment.bucket_range[0]] for _, fragment in itertools.compress(bucket.members, wanted)]
+        if not whole.is_floating_point():
+            sources = [decode(source, vector.dtype) for source, vector in zip(sources, vectors)]
+        plan = Plan([sources, weights.pieces(vectors)], written=[1])
+        if whole.is_floating_point():
+            weights.keep(plan, vectors, place, whole, column=0)
+    plan.run(jobs.scale, 1.0, None, jobs.cell(skip))
+    weights.write_back(vectors)
 
 
 class Distribution:
