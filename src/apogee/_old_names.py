@@ -14,6 +14,15 @@ _IDLE = f"{__name__}:idle"  # for a hook that has no job any more
 # old module: {old name: "module:name"}
 MOVED: dict[str, dict[str, str]] = {
     "apogee.distributed.reducer": {"Reducer": "apex.parallel.distributed:Reducer"},
+    "apogee.nn.layer_norm": {
+        **{name: f"apogee.nn:{name}" for name in ("FusedLayerNorm", "FusedRMSNorm")},
+        **{name: f"apex.normalization:{name}" for name in ("MixedFusedLayerNorm", "MixedFusedRMSNorm")},
+        "FastLayerNorm": "apex.contrib.layer_norm:FastLayerNorm",
+    },
+    "apogee.ops.layer_norm": {
+        "normalize": "apogee.nn._norms:normalize",
+        "normalize_by_weight": "apex.contrib.layer_norm.layer_norm:normalize_by_weight",
+    },
     "apogee.optim._masters": {"MasterWeights": _RECORD, "WriteWatch": _RECORD},
     "apogee.amp._model": {
         "_forward": "apogee.amp._models:_forward",

@@ -12,21 +12,19 @@ import torch
 
 from apogee.cli.bench import (
     amp,
-    attention,
     ddp,
     dense,
     fsdp,
     gradcheck,
-    group_norm,
-    layer_norm,
+    layers,
     linalg,
-    losses,
+    norm_stacks,
     optimizers,
     plot,
     report,
+    rest,
     runner,
     train,
-    transducer,
     zero,
 )
 
@@ -36,17 +34,15 @@ SUITES = [
         train,
         optimizers,
         amp,
-        layer_norm,
-        group_norm,
+        layers,
+        norm_stacks,
         dense,
-        attention,
-        losses,
-        transducer,
         linalg,
         gradcheck,
         ddp,
         zero,
         fsdp,
+        rest,
     )
 ]
 
