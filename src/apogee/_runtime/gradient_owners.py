@@ -47,7 +47,7 @@ def _forget(dead: weakref.ref[Owner]) -> None:
 def split(params: Iterable[Tensor]) -> tuple[dict[Owner, list[Tensor]], list[Tensor]]:
     """The parameters of each owner, and those that have none."""
     owned: dict[Owner, list[Tensor]] = {}
-    free = []
+    free: list[Tensor] = []
     for param in params:
         reference = by_id.get(id(param))
         owner = None if reference is None else reference()

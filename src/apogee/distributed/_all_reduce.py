@@ -87,7 +87,7 @@ class AllReduce(Bucket):
             for param, view, exists in zip(self.params, _unflatten_dense_tensors(flat, list(self.params)), anywhere):
                 param.grad = view if exists else None
             return flat
-        pairs = []
+        pairs: list[tuple[Any, Tensor]] = []
         for param, grad, view, exists in zip(self.params, grads, self._views, anywhere):
             if exists and (grad is None or is_zero_tensor(grad)):
                 param.grad = grad = torch.zeros_like(param, dtype=self._dtype)

@@ -92,7 +92,7 @@ def broadcast_parameters(params: Sequence[Tensor]) -> None:
     real = (torch.view_as_real(param.detach()) if param.is_complex() else param.detach() for param in params)
     tensors = [movable(tensor) for tensor in real if tensor.numel()]
     if tensors:
-        dist._broadcast_coalesced(dist.group.WORLD, tensors, _BROADCAST_BYTES, 0)
+        dist._broadcast_coalesced(dist.distributed_c10d._get_default_group(), tensors, _BROADCAST_BYTES, 0)
 
 
 class Lease:

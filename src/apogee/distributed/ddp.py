@@ -138,6 +138,10 @@ class DistributedDataParallel(nn.Module):
         """Torch's distributed checkpoints leave "module." out of their keys only for instances of its own wrapper."""
         return nn.parallel.DistributedDataParallel if is_torchs_checkpointing(depth=2) else type(self)
 
+    @__class__.setter
+    def __class__(self, kind: type) -> None:
+        vars(object)["__class__"].__set__(self, kind)
+
     def __getstate__(self) -> dict[str, Any]:
         state = {key: value for key, value in vars(self).items() if key not in ("_synchronizer", "_compiled_call_impl")}
         return {**state, "allreduce_communicators": None, "allreduce_buffers": [], "needs_refresh": True}

@@ -43,6 +43,7 @@ def _setup(device: torch.device, dtype: torch.dtype, options: dict[str, Any], wh
     buckets, rules = optimizer.state["buckets"], optimizer._rules()
     outgoing = [torch.empty(bucket.shard_size, dtype=bucket.param_sync_dtype, device=device) for bucket in buckets]
 
+    @torch.no_grad()
     def update() -> None:
         for bucket, shard in zip(optimizer.state["buckets"], outgoing):
             update_shard(bucket, shard, rules)

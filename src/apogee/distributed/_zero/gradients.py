@@ -278,7 +278,7 @@ class Gradients(Scheduler, gradient_owners.Owner, unreduced.KeptGradients):
         param, known = slot.param, shown if type(shown) is Placeholder else self._spares.pop(slot, None)
         dtype = getattr(param, "grad_dtype", None) or param.dtype
         if known is None or known.dtype is not dtype or known.device != param.device:
-            known = Placeholder(param, dtype, param.device, Edits(weakref.ref(param), weakly(self._apply_scale)))
+            known = Placeholder(param, dtype, param.device, Edits(weakref.ref(slot), weakly(self._apply_scale)))
         known.edits.cleared, known.edits.added = False, None
         self._edits[slot] = known.edits
         return known

@@ -18,10 +18,10 @@ _CURE = (
 class Edits:
     """What the program and autograd have done to a placeholder since the optimizer last looked."""
 
-    __slots__ = ("added", "before_adding", "cleared", "param")
+    __slots__ = ("added", "before_adding", "cleared", "slot")
 
-    def __init__(self, param: Callable[[], Any], before_adding: Callable[[], None]) -> None:
-        self.param, self.before_adding = param, before_adding  # both weak
+    def __init__(self, slot: Callable[[], Any], before_adding: Callable[[], None]) -> None:
+        self.slot, self.before_adding = slot, before_adding  # both weak
         self.cleared = False
         self.added: Tensor | None = None
 
@@ -85,10 +85,10 @@ class Placeholder(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         """As `Module.to` does. Older torches would leave an ordinary tensor without memory."""
-        self.edits.param().grad = value
+        self.edits.slot().param.grad = value
 
     def _twin(self) -> Placeholder:
-        edits = Edits(self.edits.param, self.edits.before_adding)
+        edits = Edits(self.edits.slot, self.edits.before_adding)
         edits.cleared, edits.added = self.edits.cleared, self.edits.added
         return Placeholder(self, self.dtype, self.device, edits)
 

@@ -59,7 +59,9 @@ class ReduceScatter(Bucket):
             whole = self.state.grads_shard.new_empty(self.state.bucket_size)
             views = self.state.split(whole)
             zero_all([view for start, view in views.items() if start not in pieces])
-            copy_all([views[start] for start in pieces], list(pieces.values()))
+            for dtype in {piece.dtype for piece in pieces.values()}:  # a mixed list would cost a launch for each
+                starts = [start for start, piece in pieces.items() if piece.dtype is dtype]
+                copy_all([views[start] for start in starts], [pieces[start] for start in starts])
             self._unsent, self.pieces = whole, {}
         for start, piece in list(self.pieces.items()):
             whole[start : start + len(piece)].add_(piece)
