@@ -106,6 +106,11 @@ SUPPORTED = (
         "`DistributedFusedAdam` comes without the private methods that some subclasses override.",
         "distributed_adam",
     ),
+    _entry(
+        "apex.contrib.optimizers.distributed_fused_lamb",
+        "`lr` counts, and the model keeps its precision. Nothing is sent during the backward.",
+        "distributed_lamb",
+    ),
 )
 
 ABSENT = (
@@ -116,10 +121,7 @@ ABSENT = (
         "the models of `megatron.core`",
     ),
     _entry("apex.pyprof", "`torch.profiler`"),
-    _entry(
-        "apex.contrib.optimizers.distributed_fused_lamb distributed_lamb_cuda",
-        "`apex.optimizers.FusedLAMB` under `DistributedDataParallel`",
-    ),
+    _entry("distributed_lamb_cuda", "`apex.contrib.optimizers.distributed_fused_lamb`, which needs no extension"),
     _entry("distributed_adam_cuda", "`apex.contrib.optimizers.distributed_fused_adam`, which needs no extension"),
     _entry("fused_conv_bias_relu", "`apex.contrib.conv_bias_relu`, which needs no extension"),
     _entry(
