@@ -70,7 +70,7 @@ def _examine(modules: dict[str, nn.Module], heads: list[Any]) -> dict[str, tuple
     found = {}
     with probing.leaving_no_trace():
         for name, module in modules.items():
-            for kind in [head] if any(module is each for each in heads) else [norm, mlp, attention]:
+            for kind in [head] if any(module is each for each in heads) else [attention, norm, mlp]:
                 if kind.is_candidate(module):
                     found[name] = (kind.KIND, probing.verdict_of(kind.examine, module))
                     break

@@ -44,6 +44,11 @@ def _tensors_in(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
+def _autocast_state() -> list[Any]:
+    """A model may turn it off around a product that needs float32."""
+    return [versions.autocast_dtype(kind) for kind in ("cpu", "cuda")]
+
+
 def _watch(root: nn.Module, norms: set[int]) -> set[int]:
     outputs: dict[int, tuple[Tensor, int]] = {}  # by id: each output or view of one, and its norm
     multiplied, read = set(), set()
@@ -55,7 +60,7 @@ def _watch(root: nn.Module, norms: set[int]) -> set[int]:
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if function in (nn.functional.linear, torch.addmm):
                 rows, width = (args[1], args[2].shape[1]) if function is torch.addmm else (args[0], args[1].shape[0])
-                multiplied.update(sources(rows))
+                (multiplied if _autocast_state() == casting else read).update(sources(rows))
                 read.update(sources([each for each in (*args, kwargs) if each is not rows]))
                 return rows.new_zeros(*rows.shape[:-1], width)
             if function is nn.functional.embedding:
@@ -87,10 +92,12 @@ def _watch(root: nn.Module, norms: set[int]) -> set[int]:
         if hasattr(attributes.get("config"), "_attn_implementation_internal"):  # others may need a GPU
             attributes["config"] = copy.copy(attributes["config"])
             attributes["config"]._attn_implementation_internal = "eager"
+            attributes["config"].output_router_logits = False  # hooks collect those, and the copy has none
     tokens = torch.ones(1, 2, dtype=torch.int64, device=probing.CPU)
     inputs = ["input_ids", *(["decoder_input_ids"] if getattr(twin.config, "is_encoder_decoder", False) else [])]
     for training in (True, False):
         nn.Module.train(twin, training)
-        with Watch():
+        with torch.autocast("cpu"), torch.autocast("cuda", enabled=torch.cuda.is_available()), Watch():
+            casting = _autocast_state()
             twin(**dict.fromkeys(inputs, tokens))
     return multiplied - read
