@@ -19,6 +19,7 @@ MOVED: dict[str, dict[str, str]] = {
     "apogee.ops.dense": {"dense_gelu_dense": "apogee._ops.dense:dense_gelu_dense"},
     "apogee.ops.group_norm": {"group_norm": "apogee._ops.group_norm:normalize"},
     "apogee.ops.mlp": {"mlp_function": "apogee._ops.dense:mlp_function"},
+    "apogee.distributed.reducer": {"Reducer": "apex.parallel.distributed:Reducer"},
     "apogee.nn.layer_norm": {
         **{name: f"apogee.nn:{name}" for name in ("FusedLayerNorm", "FusedRMSNorm")},
         **{name: f"apex.normalization:{name}" for name in ("MixedFusedLayerNorm", "MixedFusedRMSNorm")},
@@ -28,7 +29,6 @@ MOVED: dict[str, dict[str, str]] = {
         "normalize": "apogee.nn._norms:normalize",
         "normalize_by_weight": "apex.contrib.layer_norm.layer_norm:normalize_by_weight",
     },
-    "apogee.distributed.reducer": {"Reducer": "apex.parallel.distributed:Reducer"},
     "apogee.optim._masters": {"MasterWeights": _RECORD, "WriteWatch": _RECORD},
     "apogee.amp._model": {
         "_forward": "apogee.amp._models:_forward",

@@ -35,13 +35,14 @@ class Scheduler(abc.ABC):
     device: torch.device
 
     def __init__(self) -> None:
-        self.watch = Watch(self._on_backward, self._on_gradient)
+        self.watch = Watch(self._on_gradient)
         self._lock = threading.RLock()  # autograd has a thread for each device
         self._serial, self._announced = next(_serials), collectives.announcements()
         self._backward: Backward | None = None
         self._round: Round | None = None
         self._params: Sequence[Tensor] = ()
         self._schedule: Schedule | None = None
+        self._guess: Schedule | None = None
         self._rounds = self._lessons = 0
         self._quiet_at: int | None = None
         self._yields = self._is_broken = False
@@ -86,7 +87,7 @@ class Scheduler(abc.ABC):
     # What it calls
 
     def forget(self) -> None:
-        self._schedule, self._lessons = None, 0
+        self._schedule, self._guess, self._lessons = None, None, 0
 
     def expect_quiet(self) -> None:
         """Let the first backward overlap, unless a collective from now on suggests that it has some too."""
@@ -118,7 +119,8 @@ class Scheduler(abc.ABC):
 
     # A backward
 
-    def _on_backward(self) -> Backward:
+    def join_backward(self) -> Backward:
+        """Call it inside a backward that is to have a round."""
         with self._lock:
             if self._backward is None or not self._backward.goes_on():
                 self.recover()
@@ -133,7 +135,7 @@ class Scheduler(abc.ABC):
             backward, running = self._backward, self._round
             try:
                 if running is None or backward is None or not backward.goes_on():
-                    backward, running = self._on_backward(), self._round
+                    backward, running = self.join_backward(), self._round
                 if param.is_cuda:
                     backward.note_stream(param.device)
                 self.on_gradient(param, backward, running is not None)
@@ -150,7 +152,7 @@ class Scheduler(abc.ABC):
         self._yields |= collectives.announcements() != self._announced
         if self._schedule is not None:
             return Round(self._schedule, self.in_flight, self._schedule.overlaps and not self._yields)
-        guess = Schedule(self.arrange(None), overlaps=False)
+        guess = self._guess = self._guess or Schedule(self.arrange(None), overlaps=False)
         if not (self._params and self._lessons < self.most_lessons and self.may_learn()):
             return Round(guess, self.in_flight, overlaps=False)
         traffic = Traffic(self.group, self.device)

@@ -30,7 +30,7 @@ def cut(flat: Tensor, span: Range | None) -> Tensor:
     return flat if span[1] - span[0] == flat.numel() else flat[span[0] : span[1]]
 
 
-def _round_up(number: int, unit: int) -> int:
+def round_up(number: int, unit: int) -> int:
     return -(-number // unit) * unit
 
 
@@ -56,6 +56,7 @@ class Slot:
         self.param, self.group_id, self.param_id, self.shape = param, group_id, param_id, param.shape
         self.name = parameter_name(group_id, param_id)
         self.fragments: list[ParameterFragment] = []
+        self._is_vector = len(self.shape) == 1
         self.has_gradient = False  # since zero_grad
         self.take_order()
 
@@ -74,7 +75,7 @@ class Slot:
     def flat(self, tensor: Tensor, device: torch.device) -> Tensor:
         """A tensor of the parameter's shape as a vector on `device`. It is a view if it can be. Use no_grad."""
         if self._order is None and tensor.is_contiguous() and tensor.device == device:
-            return tensor if len(self.shape) == 1 else tensor.view(-1)
+            return tensor if self._is_vector else tensor.view(-1)
         return self.ordered(tensor.detach()).to(device).contiguous().view(-1)
 
     def shaped(self, flat: Tensor, start: int = 0) -> Tensor:
@@ -98,8 +99,9 @@ class StateBucket:
         has_master = storage.masters or dtypes.param_sync is not storage.dtypes.param_sync
         self.params_shard = zeros(self.dtype) if has_master else None
         self.fingerprints: list[Tensor] = []  # beside a master: of the weights of each local member
-        self.loaded_rows: set[int] = set()  # the local members whose masters were loaded since their last step
-        self.kept_step: Any = None
+        self.leading_rows: set[int] = set()  # the local members whose masters may hold what their weights do not
+        self.kept_update: Any = None
+        self.kept_delivery: Any = None
         self._cuts: tuple[int, list[int], list[int]] = (-1, [], [])  # for how many members; the starts; the sizes
         self.param_remainders_shard = zeros(torch.int16) if storage.remainders and not has_master else None
         self.exp_avg_shard, self.exp_avg_sq_shard = zeros(self.dtype), zeros(self.dtype)
@@ -168,9 +170,9 @@ class Layout:
     def place(self, slots: Sequence[Slot], dtypes: Dtypes, apart: bool) -> None:
         """Append `slots` to the buckets of these dtypes or, if `apart`, give them one bucket of their own size."""
         unit = alignment(dtypes.grad_sync)
-        total = sum(_round_up(slot.shape.numel(), unit) for slot in slots)
+        total = sum(round_up(slot.shape.numel(), unit) for slot in slots)
         if apart and total:
-            self.open_bucket(dtypes, _round_up(total, unit * self.team.size) // self.team.size)
+            self.open_bucket(dtypes, round_up(total, unit * self.team.size) // self.team.size)
         for slot in slots:
             slot.take_order()
             self._append(slot, dtypes, unit)
@@ -210,8 +212,8 @@ class Layout:
             bucket = self.buckets[self._last[dtypes]] if dtypes in self._last else None
             if bucket is None or not bucket.able_to_fill:
                 bucket = self.open_bucket(dtypes, self.shard_size(dtypes.grad_sync))
-            done = self.attach(slot, done, self._last[dtypes], _round_up(bucket.filled_size, unit))
-            bucket.able_to_fill = _round_up(bucket.filled_size, unit) < bucket.bucket_size
+            done = self.attach(slot, done, self._last[dtypes], round_up(bucket.filled_size, unit))
+            bucket.able_to_fill = round_up(bucket.filled_size, unit) < bucket.bucket_size
 
     def attach(self, slot: Slot, done: int, index: int, start: int) -> int:
         """Put the slot's elements from `done` on at `start` of a bucket. Returns how many have a place now."""
