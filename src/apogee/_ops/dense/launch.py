@@ -34,7 +34,7 @@ def shape_for(rows: int, width: int, is_double: bool) -> Shape:
 def plan_gradients(
     gpu: Gpu, device: torch.device, dtype: torch.dtype, sizes: tuple[int, int], activation: int
 ) -> Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor]]:
-    """A function of the gradient, what the activation kept, and whether the gradient may be overwritten."""
+    """A function of the gradient, what the activation kept, and whether the gradient is a fresh matrix of our own."""
     (rows, width), real = sizes, compute_dtype([dtype])
     shape, vector = shape_for(rows, width, real is torch.float64), vector_width([dtype], width)
     across = min(shape.strip_bytes // (vector * width_of(dtype)), power_of_two(width // vector), WARP)
@@ -47,7 +47,7 @@ def plan_gradients(
     add_up = plan_column_sums(gpu, device, real, workers, width, dtype) if workers > 1 else None
 
     def run(grad: Tensor, kept: Tensor, overwrites: bool) -> tuple[Tensor, Tensor]:
-        if needs_copy(grad):
+        if not overwrites and needs_copy(grad):
             grad, overwrites = dense_copy(grad), True
         out, dbias = grad if overwrites else torch.empty_like(grad), grad.new_empty(width)
         partials = None if add_up is None else torch.empty(workers * width, dtype=real, device=device)
