@@ -96,12 +96,38 @@ struct Chunk<T, COUNT, false> {
   DEVICE void store(T* to) const { UNROLLED for (int i = 0; i < COUNT; ++i) to[i] = items[i]; }
 };
 
+template <class T, int COUNT, class Real>
+DEVICE void narrow_into(Chunk<T, COUNT>& chunk, const Real (&values)[COUNT]) {
+  UNROLLED for (int i = 0; i < COUNT; ++i) chunk.items[i] = narrow<T>(values[i]);
+}
+
+#ifdef HAS_BFLOAT16_CVT  // two at a time, and not on the unit that the exponentials need
+DEVICE void narrow_into(Chunk<float16, 8>& chunk, const float (&values)[8]) {
+  UNROLLED for (int i = 0; i < 4; ++i) chunk.words[0][i] = halves_of_floats(values[2 * i], values[2 * i + 1]);
+}
+DEVICE void narrow_into(Chunk<bfloat16, 8>& chunk, const float (&values)[8]) {
+  UNROLLED for (int i = 0; i < 4; ++i) chunk.words[0][i] = bfloat16s_of_floats(values[2 * i], values[2 * i + 1]);
+}
+#endif
+
+template <class T, int COUNT, class Real>
+DEVICE void store_narrowed(T* to, const Real (&values)[COUNT]) {
+  Chunk<T, COUNT> chunk;
+  narrow_into(chunk, values);
+  chunk.store(to);
+}
+
 DEVICE double quotient(double top, double bottom) { return top / bottom; }
 DEVICE double root(double value) { return sqrt(value); }
 DEVICE double exponential(double value) { return exp(value); }
+DEVICE double two_to_the(double value) { return exp2(value); }
+DEVICE double reciprocal(double value) { return 1 / value; }
+constexpr double LOG2_E = 1.4426950408889634;
 
 template <class Real>
 DEVICE Real not_a_number() { return __uint_as_float(0x7fc00000); }
+template <class Real>
+DEVICE Real infinity() { return __uint_as_float(0x7f800000); }
 template <class Real>
 DEVICE Real lowest() { return sizeof(Real) == 8 ? -1.7976931348623157e308 : -3.4028234663852886e38; }  // finite
 

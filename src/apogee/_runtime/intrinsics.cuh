@@ -54,6 +54,18 @@ DEVICE unsigned short bfloat16_of_float(float value) {
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
   return bits;
 }
+
+DEVICE unsigned halves_of_floats(float first, float second) {
+  unsigned word;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+  return word;
+}
+
+DEVICE unsigned bfloat16s_of_floats(float first, float second) {
+  unsigned word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+  return word;
+}
 #endif
 
 // Within two units in the last place, over the whole range, at a third of the instructions of the exact ones.
@@ -73,5 +85,19 @@ DEVICE float root(float value) {
 DEVICE float exponential(float value) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value * 1.4426950408889634f));
+  return result;
+}
+
+// One instruction, for a caller that has the factor log2(e) in a constant of its own.
+DEVICE float two_to_the(float value) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
+// Within one unit in the last place, unless the value or the result is subnormal.
+DEVICE float reciprocal(float value) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
   return result;
 }
