@@ -6,7 +6,7 @@ from typing import Sequence
 
 from torch import Tensor
 
-from apogee.ops import transducer_joint as _ops
+from apex.contrib.transducer import _joint
 
 
 def forward(
@@ -15,8 +15,10 @@ def forward(
 ) -> list[Tensor]:  # fmt: skip
     """The result, and with ReLU or dropout its mask."""
     offsets = batch_offset if pack else None
-    h, blocked = _ops.forward(*_ops.arguments(f, g, f_len, g_len, offsets, packed_batch, relu, p if dropout else None))
-    return [h] if blocked is None else [h, _ops.as_mask(blocked)]
+    h, blocked = _joint.forward(
+        *_joint.arguments(f, g, f_len, g_len, offsets, packed_batch, relu, p if dropout else None)
+    )
+    return [h] if blocked is None else [h, _joint.as_mask(blocked)]
 
 
 def backward(
@@ -32,5 +34,5 @@ def backward(
     """The gradients of f and g, from that of the result and its mask, if any. `scale` counts only with a mask."""
     mask, factor = (grads[1], float(scale)) if len(grads) > 1 else (None, 1.0)
     return list(
-        _ops.backward_from_mask(grads[0], mask, f_len, g_len, batch_offset if pack else None, int(T), int(U), factor)
+        _joint.backward_from_mask(grads[0], mask, f_len, g_len, batch_offset if pack else None, int(T), int(U), factor)
     )

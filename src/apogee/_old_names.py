@@ -17,6 +17,25 @@ MOVED: dict[str, dict[str, str]] = {
         **{name: f"apex.normalization:{name}" for name in ("MixedFusedLayerNorm", "MixedFusedRMSNorm")},
         "FastLayerNorm": "apex.contrib.layer_norm:FastLayerNorm",
     },
+    "apogee.nn.softmax": {
+        name: f"apex.transformer.functional.fused_softmax:{name}"
+        for name in (
+            "AttnMaskType",
+            "FusedScaleMaskSoftmax",
+            "GenericFusedScaleMaskSoftmax",
+            "ScaledSoftmax",
+            "ScaledMaskedSoftmax",
+            "GenericScaledMaskedSoftmax",
+            "ScaledUpperTriangMaskedSoftmax",
+            "scaled_masked_softmax",
+            "generic_scaled_masked_softmax",
+            "scaled_upper_triang_masked_softmax",
+        )
+    },  # fmt: skip
+    "apogee.nn.transducer": {name: f"apex.contrib.transducer:{name}" for name in ("TransducerJoint", "TransducerLoss")},
+    "apogee.ops.focal_loss": {
+        name: f"apex.contrib.focal_loss.focal_loss:{name}" for name in ("FocalLoss", "focal_loss")
+    },
     "apogee.ops.layer_norm": {
         "normalize": "apogee.nn._norms:normalize",
         "normalize_by_weight": "apex.contrib.layer_norm.layer_norm:normalize_by_weight",

@@ -19,7 +19,7 @@ from support.recorder import recording
 from support.workloads import launch_everything
 
 # They handle a few numbers for each tensor or row, so the width of their loads does not matter.
-SMALL_KERNELS = {"prepare_rows", "fold_rows", "compute", "add_up", "join_slices"}
+SMALL_KERNELS = {"prepare_rows", "fold_rows", "compute", "add_up", "join_slices", "walk_lattice"}
 MOST_INSTRUCTIONS = 6000  # a loop that was unrolled by mistake spills nothing, and is many times slower
 NARROW = re.compile(r"VECTOR = [12];")  # for odd sizes
 WIDE_LOAD = re.compile(r"ld\.global(\.\w+)*\.(v4\.[bfu]32|v2\.[bfu](32|64))")

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from apex.contrib.focal_loss.focal_loss import focal_loss
+from apex.contrib.transducer import TransducerLoss
 from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
 from apex.transformer.functional import fused_rope as rope
 from apex.transformer.functional import fused_softmax as softmax
 from apogee import nn
 from apogee.nn.group_norm import GroupNorm
-from apogee.nn.transducer import TransducerLoss
 from support.compare import F16
 from support.recorder import recording
 

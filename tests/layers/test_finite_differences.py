@@ -4,8 +4,6 @@ import pytest
 import torch
 
 from apex.contrib.conv_bias_relu import ConvBiasReLU
-from apex.contrib.focal_loss.focal_loss import focal_loss
-from apex.contrib.transducer import TransducerLoss
 from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
 from apex.mlp import mlp_function
 from apex.normalization.fused_layer_norm import fused_layer_norm_affine, fused_rms_norm_affine
@@ -19,19 +17,12 @@ def integers(values, like, dtype=torch.int64):
     return torch.tensor(values, dtype=dtype, device=like.device)
 
 
-def transducer_loss(x):
-    labels, frames, lengths = (integers(each, x, torch.int32) for each in ([[1]], [2], [1]))
-    return TransducerLoss()(x, labels, frames, lengths, 0)
-
-
 # name: function, and the shapes of its variables
 LAYERS = {
     "layer_norm": (lambda x, w, b: fused_layer_norm_affine(x, w, b, (8,)), [(3, 8), (8,), (8,)]),
     "rms_norm": (lambda x, w: fused_rms_norm_affine(x, w, (8,)), [(3, 8), (8,)]),
     "group_norm": (lambda x, w, b: group_norm(x, 2, w, b, 1e-5, True), [(2, 6, 3, 2), (6,), (6,)]),
     "cross_entropy": (lambda x: SoftmaxCrossEntropyLoss.apply(x, integers([1, 4, 2], x), 0.1, -100), [(3, 5)]),
-    "focal_loss": (lambda x: focal_loss(x, integers([[1, -1]], x), x.new_ones(1).float(), 3, 0.25, 1.5), [(1, 2, 4)]),
-    "transducer_loss": (transducer_loss, [(1, 2, 2, 3)]),
     "dense_gelu_dense": (dense_gelu_dense, [(3, 4), (8, 4), (8,), (2, 8), (2,)]),
     "mlp": (lambda *args: mlp_function(1, 2, *args), [(3, 4), (8, 4), (2, 8), (8,), (2,)]),
     "conv_bias_relu": (lambda *args: ConvBiasReLU(*args, 1, 1), [(1, 2, 3, 3), (2, 2, 3, 3), (1, 2, 1, 1)]),

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 import focal_loss_cuda
 from apex.contrib.focal_loss.focal_loss import FocalLoss, focal_loss
+from apogee._runtime.tensors import is_on_host
 from support.compare import F16, F32, F64, FLOATS, assert_rounded, assert_same, exact, name_of
 from support.machine import needs_torch
 
@@ -56,6 +57,22 @@ def test_odd_width_and_strides(device, gamma):
     check(logits.transpose(0, 1), targets.T, positives, (0.4, gamma), FocalLoss.apply)
 
 
+@pytest.mark.parametrize("rows, width", [(2500, 1), (3, 5001)])
+def test_many_rows_in_a_block_and_many_blocks_in_a_row(device, rows, width):
+    logits, targets = torch.randn(rows, width, device=device), torch.randint(-1, width, (rows,), device=device)
+    targets[:2] = torch.tensor([width - 1, 0])
+    args = (logits, targets, torch.ones(1, device=device), width, 0.25, 2.0)
+    for got, want in zip(results(focal_loss, *args), reference(*args)):
+        assert_rounded(got, want)
+
+
+def test_each_slope_keeps_its_digits(device):
+    logits = torch.linspace(-12, 12, 1600, device=device).view(100, 16)
+    args = (logits, torch.full((100,), -1, device=device), torch.ones(1, device=device), 16, 0.25, 1.0)
+    ratios = exact(results(focal_loss, *args)[1]) / reference(*args)[1]
+    assert (ratios - 1).abs().max() < 32 * torch.finfo(F32).eps  # exp magnifies the rounding of exponents up to 24
+
+
 def test_extreme_logits_and_garbage_where_nothing_counts(device):
     logits, targets, positives = inputs(device)
     logits[0, 2:4, :2] = torch.tensor([[200.0, -200.0], [200.0, -200.0]], device=device)
@@ -75,10 +92,10 @@ def test_target_out_of_range(device, target, monkeypatch):
     logits, targets, positives = inputs(device)
     targets[1, 3] = target
     args = (logits, targets, positives, CLASSES, 0.25, 2.0)
-    monkeypatch.setattr("apogee.ops.dispatch.is_on_host", lambda tensor: True)
-    with pytest.raises(IndexError, match=f"holds {target},"):
-        focal_loss(*args)
-    monkeypatch.setattr("apogee.ops.dispatch.is_on_host", lambda tensor: False)
+    if is_on_host(targets):
+        with pytest.raises(IndexError, match=f"holds {target},"):
+            focal_loss(*args)
+    monkeypatch.setattr("apogee._runtime.tensors._HOST", None)
     loss, slopes = results(focal_loss, *args)
     assert loss.isnan()
     assert slopes.isnan().any(2).nonzero().tolist() == [[1, 3]]

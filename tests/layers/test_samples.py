@@ -28,8 +28,11 @@ def tiny(sample, device, dtype=F64):
 def test_values_and_gradients_are_rounded_once(device, sample, size, dtype):
     inputs = sample.inputs(Maker(device, F64 if sample.multiplies_matrices else dtype), *size)
     before, results = snapshot(inputs), outcome(sample.ours, inputs)
-    for got, want in zip(results, outcome(sample.torchs, widened(inputs))):
-        assert_rounded(got, want.detach(), operations=64 if sample.multiplies_matrices else 16)
+    for index, (got, want) in enumerate(zip(results, outcome(sample.torchs, widened(inputs)))):
+        if sample.keeps_output and index > 0 and dtype is BF16:
+            assert_rounded(got, want.detach(), arithmetic=BF16, operations=1)
+        else:
+            assert_rounded(got, want.detach(), operations=64 if sample.multiplies_matrices else 16)
     assert_same([inputs, outcome(sample.ours, inputs)], [before, results])
 
 

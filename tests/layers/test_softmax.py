@@ -1,4 +1,5 @@
 import pickle
+from math import inf, nan
 
 import pytest
 import torch
@@ -11,11 +12,12 @@ from apex import amp
 from apex.transformer import AttnMaskType
 from apex.transformer.functional import FusedScaleMaskSoftmax
 from apex.transformer.functional import fused_softmax as fused
+from apogee._ops.softmax import launch
+from apogee.nn.functional import softmax
 from apogee.testing import gradcheck, gradgradcheck
 from support.compare import BF16, F16, F32, F64, assert_rounded, assert_same, exact, name_of
-from support.machine import needs_torch
+from support.machine import HAS_GPU, needs_torch
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* encountered:RuntimeWarning")  # the interpreter's idle lanes
 SCALE = 0.3  # 16 bits cannot hold it
 
 
@@ -23,9 +25,9 @@ def future(length):
     return torch.ones(length, length).triu(1).bool()
 
 
-def reference(x, hidden):
-    weights = (exact(x) * SCALE).exp().masked_fill(hidden.cpu() != 0, 0)
-    return weights / weights.sum(-1, keepdim=True).clamp(min=1e-300)
+def reference(x, hidden, scale=SCALE, dim=-1):
+    weights = (exact(x) * scale).exp().masked_fill(hidden.cpu() != 0, 0)
+    return weights / weights.sum(dim, keepdim=True).clamp(min=1e-300)
 
 
 def check(p, dx, x, dy, hidden):
@@ -37,7 +39,7 @@ def check(p, dx, x, dy, hidden):
 
 
 @pytest.mark.parametrize(
-    "dtype, keys", [(F16, 24), (BF16, 2000), (F32, 1), (F32, 67), (F64, 24), (BF16, 16392), (F32, 8201)], ids=name_of
+    "dtype, keys", [(F16, 24), (BF16, 2004), (F32, 1), (F32, 67), (F64, 24), (F32, 8201)], ids=name_of
 )
 def test_masked_rows_of_any_length(device, dtype, keys):
     x, dy = torch.randn(2, 1, 2, 3, keys, device=device).to(dtype)
@@ -53,25 +55,69 @@ def test_masked_rows_of_any_length(device, dtype, keys):
 
 @pytest.mark.parametrize("dtype, length", [(BF16, 72), (F32, 19), (F64, 1)], ids=name_of)
 def test_causal_ignores_whatever_the_future_holds(device, dtype, length):
-    x, dy = (
-        each.masked_fill(future(length), float("nan")).to(device, dtype) for each in torch.randn(2, 2, length, length)
-    )
+    x, dy = (each.masked_fill(future(length), nan).to(device, dtype) for each in torch.randn(2, 2, length, length))
     p = causal_ext.forward(x, SCALE)
     check(p, causal_ext.backward(dy, p, SCALE), x, dy, future(length))
 
 
-@pytest.mark.parametrize(
-    "limits",
-    [dict(_LONGEST_ROW_BYTES=16, _LOOP_BLOCK=32), dict(_LEAST_TILE=32, _BYTES_PER_THREAD=8)],
-    ids=["loop", "row"],
-)
-def test_causal_rows_in_the_ways_that_long_ones_take(device, monkeypatch, limits):
-    pytest.importorskip("triton")
-    for name, value in limits.items():
-        monkeypatch.setattr("apogee.kernels.softmax." + name, value)
-    x, dy = torch.randn(2, 1, 36, 36, device=device)
-    p = causal_ext.forward(x, SCALE)
-    check(p, causal_ext.backward(dy, p, SCALE), x, dy, future(36))
+def check_both_hidden(device, dtype, queries, keys):
+    x, dy = torch.randn(2, 2, queries, keys, device=device).to(dtype)
+    mask = torch.rand(2, 1, keys, device=device) < 0.3
+    later = torch.ones(queries, keys).triu(keys - queries + 1).bool()
+    p = softmax(x.requires_grad_(), scale=SCALE, mask=mask, causal=True)
+    check(p, torch.autograd.grad(p, x, dy)[0], x, dy, later | mask.cpu())
+
+
+@pytest.mark.parametrize("queries", [3, 45])
+def test_a_mask_with_causality_in_rows_of_several_slices(device, monkeypatch, queries):
+    for name in ("forward_shape", "backward_shape"):
+        monkeypatch.setattr(launch, name, lambda *sizes: (2, 2))
+    check_both_hidden(device, F32, queries, 44)
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="each variant costs the emulator a compilation")
+@pytest.mark.parametrize("dtype", [F16, BF16, F32, F64], ids=name_of)
+def test_both_sides_of_every_change_of_launch(gpu, dtype):
+    for power in range(3, 16):
+        for keys in (2**power - 1, 2**power, 2**power + 8):
+            check_both_hidden(gpu, dtype, 11, keys)
+
+
+@pytest.mark.parametrize("scale", [-SCALE, 0.0])
+def test_scales_that_are_not_positive(device, scale):
+    x, mask = torch.randn(3, 8, device=device), torch.arange(8, device=device) == 2
+    assert_rounded(softmax(x, scale=scale, mask=mask), reference(x, mask, scale))
+
+
+@pytest.mark.parametrize("dim", [0, -2, 4])
+@pytest.mark.parametrize("shape", [(8,), (2, 1, 8, 1), (8, 1, 3, 1, 8)], ids=str)
+def test_any_rank_and_dimension(device, dim, shape):
+    x, mask = torch.randn(8, 2, 3, 8, 8, device=device), torch.rand(shape, device=device) < 0.3
+    assert_rounded(softmax(x, dim, scale=SCALE, mask=mask), reference(x, mask, dim=dim))
+
+
+def test_one_number_and_one_row(device):
+    x = torch.randn(8, device=device)
+    assert_same([softmax(x[0]), softmax(x[0], mask=x[0] == x[0])], [torch.ones(()), torch.zeros(())])
+    assert_rounded(softmax(x, scale=SCALE), reference(x, torch.zeros(1)))
+
+
+def test_infinite_and_extreme_scores(device):
+    low, mask = torch.finfo(F32).min, torch.tensor([False, False, True], device=device)
+    x = torch.tensor([[low, low, 0], [-low, low, 0], [-inf, 1, inf], [-inf, -inf, 0], [inf, 0, 0]], device=device)
+    want = torch.tensor([[0.5, 0.5, 0], [1, 0, 0], [0, 1, 0], [nan, nan, 0], [nan, nan, 0]])
+    assert_same(softmax(x, scale=SCALE, mask=mask), want)
+
+
+def test_a_subclass_of_a_function_gets_its_own_backward(device):
+    class Doubled(fused.ScaledMaskedSoftmax):
+        @staticmethod
+        def backward(ctx, grad):
+            return fused.ScaledMaskedSoftmax.backward(ctx, 2 * grad)
+
+    x, mask = small_case(device)
+    p, dy = Doubled.apply(x, mask, SCALE), torch.randn_like(x)
+    check(p, torch.autograd.grad(p, x, dy)[0], x, 2 * dy, mask)
 
 
 def test_any_strides(device):
@@ -88,9 +134,9 @@ def test_masks_broadcast_and_any_nonzero_value_hides(device, shape):
 
 
 def test_low_scores_beat_hidden_keys_and_nan_shows(device):
-    x = torch.tensor([[[[-3e4, -3e4, 5.0], [float("nan"), 0.0, 0.0]]]], device=device)
+    x = torch.tensor([[[[-3e4, -3e4, 5.0], [nan, 0.0, 0.0]]]], device=device)
     p = masked_ext.forward(x, torch.tensor([False, False, True], device=device), 1.0)
-    assert_same(p, torch.tensor([[[[0.5, 0.5, 0.0], [float("nan"), float("nan"), 0.0]]]]))
+    assert_same(p, torch.tensor([[[[0.5, 0.5, 0.0], [nan, nan, 0.0]]]]))
 
 
 @pytest.mark.parametrize("shape", [(0, 2, 3, 3), (1, 2, 0, 0)], ids=str)
@@ -166,6 +212,14 @@ def test_both_paths_of_the_layer(device, kind, fusion):
     assert_rounded(p, reference(x, future(32) if mask is None else mask))
 
 
+@pytest.mark.parametrize("length", [32, 33])
+def test_a_causal_layer_hides_both_the_future_and_the_mask(device, length):
+    layer = FusedScaleMaskSoftmax(False, True, AttnMaskType.causal, True, hide, True, SCALE)
+    x, mask = torch.randn(1, 8, length, length, device=device).to(BF16), torch.arange(length, device=device) % 3 == 1
+    assert layer.is_kernel_available(mask, *x.shape) is (length == 32)
+    assert_rounded(layer(x, mask), reference(x, future(length) | mask.cpu()))
+
+
 def test_the_last_causal_query_sees_every_key():
     x, layer = (
         torch.randn(1, 1, 2, 5),
@@ -202,6 +256,13 @@ X = torch.zeros(1, 2, 3, 4)
         (AssertionError, "length, length", lambda: fused.scaled_upper_triang_masked_softmax(X, None, 1)),
         (RuntimeError, "both", lambda: FusedScaleMaskSoftmax(True, True, AttnMaskType.causal, True, hide, True, 1)),
         (RuntimeError, "fp32", lambda: FusedScaleMaskSoftmax(True, False, AttnMaskType.causal, True, hide, False, 1)),
+        (RuntimeError, "mask must be bool", lambda: softmax(X, mask=X)),
+        (RuntimeError, "mask has shape", lambda: softmax(X, 1, mask=X[None] > 0)),
+        (RuntimeError, "queries, keys", lambda: softmax(X[0, 0, 0], causal=True)),
+        (RuntimeError, "up to 2", lambda: softmax(torch.zeros(1).expand(2**30 + 1))),
+        (IndexError, "dim must", lambda: softmax(X, 4)),
+        (ValueError, "keys last", lambda: softmax(X, 2, causal=True)),
+        (ValueError, "no gradient", lambda: softmax(X, scale=torch.ones((), requires_grad=True))),
         (ValueError, "attn_mask_type", lambda: FusedScaleMaskSoftmax(True, False, 2, True, hide, True, 1)),
     ],
 )

@@ -6,7 +6,7 @@ from apex import amp
 from apex.contrib.transducer import TransducerJoint
 from apex.contrib.transducer._transducer_ref import transducer_joint_reference
 from apex.contrib.transducer.transducer import TransducerJointFunc
-from apogee.ops import dispatch
+from apogee._runtime.tensors import is_on_host
 from apogee.testing import gradgradcheck
 from support.compare import BF16, F32, F64, FLOATS, assert_rounded, assert_same, exact, name_of
 from support.machine import needs_torch
@@ -38,7 +38,7 @@ def padded(tensor, packed):
 @pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
 @pytest.mark.parametrize("relu, dropout", [(False, False), (True, False), (True, True)])
 def test_matches_the_definition(device, dtype, packed, relu, dropout):
-    joint = TransducerJoint(packed, relu, dropout, dropout_prob=0.5, probe_mask=True)
+    joint = TransducerJoint(packed, relu, dropout, dropout_prob=0.3, probe_mask=True)
     args = inputs(device, dtype)
     h = joint(*args)
     grad = torch.randn(h.shape).to(h)
@@ -46,7 +46,7 @@ def test_matches_the_definition(device, dtype, packed, relu, dropout):
     got = (h, *torch.autograd.grad(h, args[:2], grad))
     mask = padded(joint.mask_probe[0], packed) if dropout else None
     f, g = (exact(tensor).requires_grad_() for tensor in args[:2])
-    want = transducer_joint_reference(f, g, padded(grad, packed), *args[2:4], packed, relu, dropout, 0.5, mask)
+    want = transducer_joint_reference(f, g, padded(grad, packed), *args[2:4], packed, relu, dropout, 0.3, mask)
     for mine, theirs in zip(got, want):
         assert mine.dtype == dtype
         assert_rounded(mine, theirs)
@@ -89,10 +89,10 @@ def test_the_function_and_the_extension(device, packed):
 def test_values_out_of_range_raise_or_give_nan(device, name, position, value, packed, monkeypatch):
     args, joint = inputs(device), TransducerJoint(packed, True, True, dropout_prob=0.5)
     args[position][2] = value
-    if dispatch.is_on_host(args[2]):
+    if is_on_host(args[2]):
         with pytest.raises(RuntimeError, match=name):
             joint(*args)
-    monkeypatch.setattr(dispatch, "is_on_host", lambda tensor: False)
+    monkeypatch.setattr("apogee._runtime.tensors._HOST", None)
     assert all(result.isnan().all() for result in results(joint, args))
 
 

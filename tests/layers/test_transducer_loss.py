@@ -9,19 +9,12 @@ from apex import amp
 from apex.contrib.transducer import TransducerLoss
 from apex.contrib.transducer._transducer_ref import transducer_loss_reference
 from apex.contrib.transducer.transducer import TransducerLossFunc
-from support.compare import F16, F32, F64, FLOATS, assert_rounded, assert_same, exact, name_of
-from support.machine import HAS_GPU, HAS_KERNELS, needs_torch
+from apogee._runtime.tensors import is_on_host
+from support.compare import BF16, F16, F32, F64, FLOATS, assert_rounded, assert_same, exact, name_of
+from support.machine import needs_torch
 
 BLANK = 2
 layouts = pytest.mark.parametrize("packed", [False, True], ids=["padded", "packed"])
-
-
-@pytest.fixture(autouse=True)
-def small_tiles(monkeypatch):
-    """The interpreter is slow, so small inputs must reach the seams between tiles."""
-    if HAS_KERNELS and not HAS_GPU:
-        monkeypatch.setattr("apogee.kernels.transducer._STRIP", 2)
-        monkeypatch.setattr("apogee.kernels.transducer._WIDEST_TILE", 4)
 
 
 class Batch:
@@ -75,9 +68,7 @@ class Batch:
 
     def truth(self):
         x = exact(self.logits).requires_grad_()
-        scores = x.log_softmax(-1)
-        rounding = (scores.to(self.logits.dtype).double() - scores).detach().nan_to_num(0)
-        loss = self.over_all_alignments(scores + rounding)
+        loss = self.over_all_alignments(x.log_softmax(-1))
         return loss.detach(), self.lay_out(torch.autograd.grad(loss, x, exact(self.grad))[0])
 
 
@@ -111,12 +102,24 @@ def test_alpha_and_beta(device):
     assert_all_rounded([*got, *sums], batch.reference(F64))
 
 
-def test_lattices_of_several_strips_and_rows_of_several_tiles(gpu):
-    batch = Batch(gpu, F64, True, f_len=(9, 3, 12), y_len=(299, 128, 127), classes=2051)
+def test_lattices_of_several_strips(device):
+    batch = Batch(device, F64, True, f_len=(3, 1, 10), y_len=(259, 128, 127))
     got = batch.results()
-    assert_all_rounded(got, batch.reference(F64), operations=2**17)  # the exponents' terms reach 2500
-    for _ in range(5):
-        assert_same(batch.results(), got)
+    assert_all_rounded(got, batch.reference(F64), operations=2**15)  # the exponents' terms reach 600
+    assert_same(batch.results(), got)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
+def test_every_way_of_launching_the_rows(gpu, dtype):
+    for classes in (7, 29, 64, 520, 1024, 1025, 4100, 8193, 16384, 16392):
+        batch = Batch(gpu, dtype, True, classes=classes)
+        assert_all_rounded(batch.results(), batch.truth(), operations=256)  # the exponents' terms reach 40
+
+
+def test_long_paths_gather_no_roundings(device):
+    batch = Batch(device, BF16, f_len=(60,), y_len=(12,))
+    got, want = exact(batch.results()[1]), batch.reference(F64)[1]
+    assert (got - want).norm() < 1.1 * (exact(want.to(BF16)) - want).norm()
 
 
 def test_forbidden_classes_and_large_logits(device):
@@ -166,15 +169,13 @@ def test_second_derivatives(device, packed):
     [("label", 6), ("label", -1), ("f_len", 0), ("f_len", 2**30), ("y_len", -1), ("y_len", 4), ("offsets", 2**40)],
 )
 def test_values_out_of_range_raise_or_give_nan(device, name, value, monkeypatch):
-    from apogee.ops import dispatch
-
     batch = Batch(device, F64 if name == "offsets" else F32, name == "offsets", f_len=(2, 1), y_len=(1, 3))
     want = batch.truth()[0]
     getattr(batch, name)[1] = value
-    if dispatch.is_on_host(batch.label):
+    if is_on_host(batch.label):
         with pytest.raises(RuntimeError, match=name.rstrip("s")):
             batch.results()
-    monkeypatch.setattr(dispatch, "is_on_host", lambda tensor: False)
+    monkeypatch.setattr("apogee._runtime.tensors._HOST", None)
     loss, x_grad = batch.results()
     assert_rounded(loss[:1], want[:1])
     assert loss[1].isnan() and x_grad.isnan().any() and x_grad[0].isfinite().all()

@@ -1,6 +1,9 @@
 import enum
 
-from apogee.nn.softmax import AttnMaskType
+
+class AttnMaskType(enum.Enum):
+    padding = 1
+    causal = 2
 
 
 class LayerType(enum.Enum):

@@ -50,6 +50,7 @@ class Sample(NamedTuple):
     on_cpu: Sequence[Size] = ()  # in float32
     multiplies_matrices: bool = False  # so it rounds on the way, and in float32 it may use TF32
     times_torch: bool = True  # unless `torchs` is a loop that nobody would train with
+    keeps_output: bool = False  # so its gradient starts from a rounded number, as that of torch's softmax does
 
 
 def bytes_of(tensor: Tensor) -> int:

@@ -5,8 +5,6 @@ from apogee.nn._norms import FusedLayerNorm, FusedRMSNorm
 from apogee.nn.dense import FusedDense, FusedDenseGeluDense
 from apogee.nn.group_norm import GroupNorm
 from apogee.nn.mlp import MLP
-from apogee.nn.softmax import FusedScaleMaskSoftmax
-from apogee.nn.transducer import TransducerJoint, TransducerLoss
 
 __all__ = [
     "MLP",
@@ -14,9 +12,6 @@ __all__ = [
     "FusedDenseGeluDense",
     "FusedLayerNorm",
     "FusedRMSNorm",
-    "FusedScaleMaskSoftmax",
     "GroupNorm",
-    "TransducerJoint",
-    "TransducerLoss",
     "functional",
 ]

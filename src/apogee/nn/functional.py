@@ -15,10 +15,11 @@ from torch.fx import Proxy
 
 from apogee._ops import cross_entropy as _cross_entropy
 from apogee._ops import rotary as _rotary
+from apogee._ops import softmax as _softmax
 from apogee._ops.define import as_one_node
 from apogee._ops.layer_norm import default_eps, norm
 
-__all__ = ["cross_entropy", "layer_norm", "rms_norm", "rotary"]
+__all__ = ["cross_entropy", "layer_norm", "rms_norm", "rotary", "softmax"]
 
 OneOrTwo = TypeVar("OneOrTwo", Tensor, "tuple[Tensor, Tensor]")
 
@@ -143,3 +144,39 @@ def rotary(input: OneOrTwo, cos: Tensor, sin: Tensor, *, heads_dim: int = 1) -> 
     order = (0, 2, 1) if first.dim() == 4 and first.stride(1) < first.stride(2) else (0, 1, 2)  # as the input lies
     results = _rotary.rotate(first, second, cos, sin, None, 1, order, False)
     return results[0] if second is None else results
+
+
+def softmax(
+    input: Tensor, dim: int = -1, *, scale: float = 1.0, mask: Tensor | None = None, causal: bool = False
+) -> Tensor:
+    """`softmax(scale * input)` over the keys in dimension `dim`, of which some may be hidden.
+
+    A hidden key gets exactly 0, whatever its score. A row that is wholly hidden gives zeros, and no gradient.
+    As in torch, the backward works from the rounded result. Unlike torch's, autocast does not widen that result.
+
+    Args:
+        mask: bools that broadcast to the input. **True hides a key**, as in `masked_fill`.
+        causal: for [..., queries, keys], also hide the keys after each query. The last query sees every key.
+
+    Example:
+        >>> softmax(torch.zeros(2, 3), mask=torch.tensor([True, False, False]), causal=True)
+        tensor([[0.0000, 1.0000, 0.0000],
+                [0.0000, 0.5000, 0.5000]])
+    """
+    rank = max(input.dim(), 1)
+    if not -rank <= dim < rank:
+        raise IndexError(
+            f"dim must be from {-rank} to {rank - 1} for an input of shape {list(input.shape)}, not {dim}."
+        )
+    if isinstance(scale, Tensor) and scale.requires_grad:
+        raise ValueError("scale is a number, and gets no gradient. Multiply by a learned one yourself.")
+    if dim % rank == input.dim() - 1:
+        return _softmax.softmax(input, mask, float(scale), bool(causal))
+    if causal:
+        raise ValueError(f"causal=True needs the keys last, in [..., queries, keys], not in dimension {dim}.")
+    if mask is not None:
+        _softmax.check_mask(mask, input)
+        mask = mask[(None,) * (rank - mask.dim())].transpose(dim, -1)
+    if input.dim() == 0:
+        return _softmax.softmax(input[None], mask, float(scale), False)[0]
+    return _softmax.softmax(input.transpose(dim, -1), mask, float(scale), False).transpose(dim, -1)

@@ -33,4 +33,4 @@ _LIGER: dict[str, Callable[..., Any]] = {
 def peers_of(sample: str, device: torch.device) -> dict[str, Callable[..., Any]]:
     if sample in _LIGER and device.type == "cuda" and installed("liger_kernel"):
         return {"Liger": _LIGER[sample]}
-    return {"torchaudio": _rnnt_loss} if sample == "transducer_loss" and installed("torchaudio") else {}
+    return {"torchaudio": _rnnt_loss} if sample == "transducer-loss" and installed("torchaudio") else {}

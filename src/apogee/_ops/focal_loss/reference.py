@@ -1,4 +1,4 @@
-"""Sigmoid focal loss, summed. Both functions are differentiable.
+"""Sigmoid focal loss, summed and divided by `positives`, which gets no gradient.
 
 With u the logit, negated for the target's class, a term is
     weight * sigmoid(u)^gamma * (softplus(u) - u * smoothing / 2).
@@ -25,17 +25,24 @@ def _parts(
     u = torch.where(positive, -x, x)
     weights = torch.full_like(x, 1 - alpha).masked_fill(positive, alpha)
     weights = weights.masked_fill((targets < IGNORED) | (targets >= classes), float("nan")).masked_fill(unused, 0)
-    return u, positive, weights * (gamma * logsigmoid(u)).exp_(), -logsigmoid(-u) - smoothing / 2 * u
+    entropies = -logsigmoid(-u)
+    if smoothing != 0:  # or a logit of -inf would give NaN
+        entropies = entropies - smoothing / 2 * u
+    return u, positive, weights * (gamma * logsigmoid(u)).exp_(), entropies
 
 
-def forward(logits: Tensor, targets: Tensor, classes: int, alpha: float, gamma: float, smoothing: float) -> Tensor:
+def forward(
+    logits: Tensor, targets: Tensor, positives: Tensor, classes: int, alpha: float, gamma: float, smoothing: float
+) -> tuple[Tensor]:
     _, _, weights, entropies = _parts(logits, targets, classes, alpha, gamma, smoothing)
-    return (weights * entropies).sum(dtype=weights.dtype)
+    return ((weights * entropies).sum(dtype=weights.dtype) / positives.detach().reshape(()),)
 
 
 def backward(
-    grad: Tensor, logits: Tensor, targets: Tensor, classes: int, alpha: float, gamma: float, smoothing: float
-) -> Tensor:
+    logits: Tensor, targets: Tensor, positives: Tensor, grad: Tensor,
+    classes: int, alpha: float, gamma: float, smoothing: float,
+) -> tuple[Tensor]:  # fmt: skip
     u, positive, weights, entropies = _parts(logits, targets, classes, alpha, gamma, smoothing)
     slopes = weights * (gamma * (-u).sigmoid() * entropies + u.sigmoid() - smoothing / 2)
-    return (grad * torch.where(positive, -slopes, slopes)).to(logits.dtype)
+    factor = grad / positives.detach().reshape(())
+    return ((factor * torch.where(positive, -slopes, slopes)).to(logits.dtype).contiguous(),)

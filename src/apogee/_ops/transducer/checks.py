@@ -7,9 +7,8 @@ from typing import Sequence
 import torch
 from torch import Tensor
 
-from apogee._runtime.tensors import FLOATS, is_on_host
-from apogee._runtime.versions import is_compiling
-from apogee.portable.transducer_cells import fitting_offsets
+from apogee._ops.transducer.cells import fitting_offsets
+from apogee._runtime.tensors import FLOATS
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
@@ -23,11 +22,6 @@ def check(name: str, tensor: Tensor, shape: Sequence[int | str], device: torch.d
         raise RuntimeError(f"{name} must have shape ({', '.join(map(str, shape))}), not {tuple(tensor.shape)}.")
     if tensor.device != device:
         raise RuntimeError(f"{name} is on {tensor.device}, but must be on {device}.")
-
-
-def is_readable(*tensors: Tensor) -> bool:
-    """Whether the values can be checked without a wait. If not, those out of range give NaN."""
-    return not is_compiling() and all(map(is_on_host, tensors))
 
 
 def check_range(name: str, values: Tensor, low: int, high: int) -> None:

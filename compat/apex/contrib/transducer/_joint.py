@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apogee._runtime.tensors import compute_dtype
-from apogee._runtime.versions import is_compiling
-from apogee.ops.routes import EAGER, route
-from apogee.ops.transducer_checks import check, check_offsets, check_range, is_readable
-from apogee.portable import transducer_joint as portable
+from apex.contrib.transducer import _joint_formula as formula
+from apogee._ops.define import can_read
+from apogee._ops.transducer.checks import check, check_offsets, check_range
+from apogee._runtime.tensors import compute_dtype, is_plain
+from apogee._runtime.versions import is_compiling, is_tracing, is_transforming
 
 
 def _check_samples(
@@ -24,7 +24,7 @@ def _check_samples(
         check(name, tensor, cells[:1], device, integer=True)
     if offsets is not None and min(rows, *cells) < 1:
         raise RuntimeError(f"Packing needs a packed_batch and (B, T, U) of at least 1, not {rows} and {cells}.")
-    if is_readable(*given.values()):
+    if all([can_read(each) for each in given.values()]):  # noqa: C419
         check_range("f_len", f_len, 0, cells[1])
         check_range("g_len", g_len, 0, cells[2])
         if offsets is not None:
@@ -50,20 +50,20 @@ def arguments(
 def forward(*args: Any) -> tuple[Tensor, Tensor | None]:
     """What `transducer_joint` gives, with no autograd graph."""
     with torch.no_grad():
-        return portable.forward(*args, args[0].dtype)  # type: ignore[call-arg]
+        return formula.forward(*args, args[0].dtype)  # type: ignore[call-arg]
 
 
 def forward_and_save(ctx: Any, *args: Any) -> tuple[Tensor, Tensor | None]:
     f, g, f_len, g_len, offsets, _, _, dropout = args
     h, blocked = forward(*args)
     ctx.save_for_backward(blocked, f_len, g_len, offsets)
-    ctx.options = (f.shape[1], g.shape[1], portable.dropout_scale(dropout or 0.0))
+    ctx.options = (f.shape[1], g.shape[1], formula.dropout_scale(dropout or 0.0))
     # Under torch.compile, some versions lose the gradient of a result that was last written in place.
     return h.clone() if is_compiling() else h, blocked
 
 
 def backward_from_saved(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-    return portable.backward(grad, *ctx.saved_tensors, *ctx.options)
+    return formula.backward(grad, *ctx.saved_tensors, *ctx.options)
 
 
 class _Joint(torch.autograd.Function):
@@ -79,10 +79,10 @@ class _Joint(torch.autograd.Function):
 
 def transducer_joint(f: Tensor, g: Tensor, *args: Any) -> tuple[Tensor, Tensor | None]:
     """The result, and with ReLU or dropout the elements that did not pass. The arguments come from `arguments`."""
-    if route(f, g) == EAGER:
+    if not (is_compiling() or is_tracing() or is_transforming()) and is_plain(f) and is_plain(g):
         return _Joint.apply(f, g, *args)
     wide = compute_dtype([f.dtype])  # so that autograd sums in it
-    return portable.forward(f.to(wide), g.to(wide), *args, f.dtype)  # type: ignore[call-arg]
+    return formula.forward(f.to(wide), g.to(wide), *args, f.dtype)  # type: ignore[call-arg]
 
 
 def as_mask(blocked: Tensor) -> Tensor:
@@ -101,4 +101,4 @@ def backward_from_mask(
     _check_samples(f_len, g_len, offsets, grad.shape[0], cells, grad.device)
     blocked = None if mask is None else mask == 0
     with torch.no_grad():
-        return portable.backward(grad, blocked, f_len, g_len, offsets, frames, positions, scale)
+        return formula.backward(grad, blocked, f_len, g_len, offsets, frames, positions, scale)

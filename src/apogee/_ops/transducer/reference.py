@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from apogee._ops.transducer.cells import coordinates, fitting_offsets, inside, packed_rows
 from apogee._runtime.tensors import compute_dtype
-from apogee.portable.transducer_cells import coordinates, fitting_offsets, inside, packed_rows
 
 
 def _cells(f_len: Tensor, y_len: Tensor, offsets: Tensor | None, rows: int, frames: int, positions: int) -> tuple:
@@ -35,7 +35,7 @@ def _rows(f_len: Tensor, y_len: Tensor, offsets: Tensor | None, valid: Tensor) -
 
 def _by_row(values: Tensor, rows: Tensor, count: int) -> Tensor:
     """Move each cell's value to its row, as a column. Cells outside the lattice must hold 0."""
-    return values.new_zeros(count).index_add(0, rows.flatten(), values.flatten())[:, None]
+    return values.new_zeros(count).index_add(0, rows.flatten(), values.reshape(-1))[:, None]
 
 
 def _matrix(x: Tensor, rows: Tensor, valid: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -55,7 +55,7 @@ def _targets(label: Tensor, y_len: Tensor, valid: Tensor, classes: int) -> tuple
 
 def edge_scores(
     x: Tensor, label: Tensor, f_len: Tensor, y_len: Tensor, offsets: Tensor | None, frames: int, blank: int, raw: bool
-) -> Tensor:
+) -> tuple[Tensor]:
     """Four values for each cell: its two edges' log-probabilities, and the shift and log-sum of its softmax.
 
     `x` holds logits if `raw`, else log-probabilities. Values outside the lattice mean nothing.
@@ -70,7 +70,7 @@ def edge_scores(
         shift = log_sum = matrix.new_zeros(valid.shape)
     targets, _, unknown = _targets(label, y_len, valid, x.shape[-1])
     scores = torch.stack([matrix[rows, blank], matrix[rows, targets].masked_fill(unknown, nan)])
-    return torch.cat([(scores - shift - log_sum).to(x.dtype).to(dtype), shift[None], log_sum[None]])
+    return (torch.cat([scores - shift - log_sum, shift[None], log_sum[None]]),)
 
 
 def _log_add(first: Tensor, second: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ def _diagonals(values: Tensor, fill: float) -> tuple[Tensor, ...]:
     return pad(values, (0, 0, 0, 1), value=fill).gather(1, t.expand(batch, -1, -1)).unbind(1)
 
 
-def path_sums(edges: Tensor, f_len: Tensor, y_len: Tensor, offsets: Tensor | None, rows: int) -> Tensor:
+def path_sums(edges: Tensor, f_len: Tensor, y_len: Tensor, offsets: Tensor | None, rows: int) -> tuple[Tensor]:
     """alpha and beta: the log-probability of reaching each cell, and of finishing from it. 0 outside the lattice."""
     _, batch, frames, positions = edges.shape
     sound, valid, final = _cells(f_len, y_len, offsets, rows, frames, positions)
@@ -111,13 +111,13 @@ def path_sums(edges: Tensor, f_len: Tensor, y_len: Tensor, offsets: Tensor | Non
 
     sums = torch.stack([torch.stack(alphas, 1), torch.stack(betas[:0:-1], 1)])
     sums = sums.gather(2, (t + u).expand(2, batch, -1, -1)).masked_fill(~valid, 0)
-    return sums.masked_fill(~sound[:, None, None] & (t + u == 0), nan)
+    return (sums.masked_fill(~sound[:, None, None] & (t + u == 0), nan),)
 
 
 def gradient(
-    grad: Tensor, x: Tensor, edges: Tensor, sums: Tensor, label: Tensor, f_len: Tensor, y_len: Tensor,
+    x: Tensor, grad: Tensor, edges: Tensor, sums: Tensor, label: Tensor, f_len: Tensor, y_len: Tensor,
     offsets: Tensor | None, blank: int, through_softmax: bool,
-) -> Tensor:  # fmt: skip
+) -> tuple[Tensor]:  # fmt: skip
     """The gradient of the logits, or else of the log-probabilities."""
     sound, valid, final = _cells(f_len, y_len, offsets, x.shape[0], edges.shape[2], edges.shape[3])
     rows = _rows(f_len, y_len, offsets, valid)
@@ -138,4 +138,4 @@ def gradient(
     columns = _by_row(targets * emits, rows, count).clamp(max=x.shape[-1] - 1)
     result.scatter_add_(1, torch.full_like(columns, blank), -by_blank).scatter_add_(1, columns, -by_label)
     unsound = ~sound[:, None, None].expand_as(valid).reshape(-1, 1) if offsets is None else unused & ~sound.all()
-    return result.masked_fill_(unsound, nan).to(x.dtype).reshape(x.shape)
+    return (result.masked_fill_(unsound, nan).to(x.dtype).reshape(x.shape).contiguous(),)
