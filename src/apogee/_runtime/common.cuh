@@ -97,6 +97,18 @@ struct Chunk<T, COUNT, false> {
 };
 
 template <class T, int COUNT, class Real>
+DEVICE void widen_into(Real (&values)[COUNT], const Chunk<T, COUNT>& chunk) {
+  UNROLLED for (int i = 0; i < COUNT; ++i) values[i] = widen<Real>(chunk.items[i]);
+}
+
+// One instruction for each, where the compiler would take two for an upper half.
+DEVICE void widen_into(float (&values)[8], const Chunk<bfloat16, 8>& chunk) {
+  UNROLLED for (int i = 0; i < 8; ++i) {
+    values[i] = __uint_as_float(i % 2 ? chunk.words[0][i / 2] & 0xffff0000u : chunk.words[0][i / 2] << 16);
+  }
+}
+
+template <class T, int COUNT, class Real>
 DEVICE void narrow_into(Chunk<T, COUNT>& chunk, const Real (&values)[COUNT]) {
   UNROLLED for (int i = 0; i < COUNT; ++i) chunk.items[i] = narrow<T>(values[i]);
 }
