@@ -31,7 +31,7 @@ MOVED: dict[str, dict[str, str]] = {
             "generic_scaled_masked_softmax",
             "scaled_upper_triang_masked_softmax",
         )
-    },  # fmt: skip
+    },
     "apogee.nn.transducer": {name: f"apex.contrib.transducer:{name}" for name in ("TransducerJoint", "TransducerLoss")},
     "apogee.ops.focal_loss": {
         name: f"apex.contrib.focal_loss.focal_loss:{name}" for name in ("FocalLoss", "focal_loss")

@@ -30,15 +30,16 @@ struct Focus {
 
   // The term of u, or its slope times `factor`.
   DEVICE Real at(Real u, Real factor) const {
-    const Real odds = exponential(-fabs(u)), ratio = log1p_over(odds);
-    const Real weight = two_to_the(rate * (odds * ratio + fmax(-u, (Real)0)));
-    Real entropy = odds * ratio + fmax(u, (Real)0);
+    const Real odds = exponential(-fabs(u)), excess = odds * log1p_over(odds);  // of softplus over ReLU
+    const Real below = fmax(-u, (Real)0);
+    Real entropy = excess + fmax(u, (Real)0);
     if (SMOOTHS) entropy -= shift * u;
-    if (!DIFFERENTIATES) return weight * entropy;
+    if (!DIFFERENTIATES) return two_to_the(rate * (excess + below)) * entropy;
+    // Both sigmoids have the divisor 1 + odds, which joins the weight's exponent.
     const Real pull = factor * gamma * entropy;
-    Real slope = reciprocal(1 + odds) * (u > 0 ? pull * odds + factor : factor * odds + pull);
-    if (SMOOTHS) slope -= factor * shift;
-    return weight * slope;
+    Real slope = u > 0 ? pull * odds + factor : factor * odds + pull;
+    if (SMOOTHS) slope -= factor * shift * (1 + odds);
+    return two_to_the((rate - (Real)LOG2_E) * excess + rate * below) * slope;
   }
 };
 
@@ -65,23 +66,24 @@ KERNEL(THREADS) focal_loss(const Arguments a) {
   ROLLED for (unsigned first = threadIdx.x * VECTOR; first < size; first += ROUND) {
     Chunk<T, VECTOR> chunks[LOADS];
     int64 wanted[LOADS];
+    unsigned places[LOADS];
     UNROLLED for (int k = 0; k < LOADS; ++k) {
       const unsigned at = first + k * THREADS * VECTOR;
-      if (at < size) chunks[k].read(logits + at), wanted[k] = __ldg(targets + (lead + at) / WIDTH);
+      places[k] = at < size ? at : first;  // beyond the end a thread repeats itself, which needs no branch
+      chunks[k].read(logits + places[k]), wanted[k] = __ldg(targets + (lead + places[k]) / WIDTH);
     }
     UNROLLED for (int k = 0; k < LOADS; ++k) {
-      const unsigned at = first + k * THREADS * VECTOR;
-      if (at >= size) continue;
-      chunks[k].repack();
-      const unsigned counted = negatives_of((lead + at) % WIDTH, wanted[k], classes);
+      const bool is_repeat = !DIFFERENTIATES && k > 0 && places[k] == first;
+      const unsigned counted = negatives_of((lead + places[k]) % WIDTH, is_repeat ? IGNORED : wanted[k], classes);
       const Real factor = is_valid(wanted[k], classes) ? of_negative : not_a_number<Real>();
-      Real results[VECTOR];
+      Real values[VECTOR];
+      widen_into(values, chunks[k]);
       UNROLLED for (int i = 0; i < VECTOR; ++i) {
-        const Real result = focus.at(widen<Real>(chunks[k].items[i]), factor);
-        results[i] = counted >> i & 1 ? result : 0;
+        const Real result = focus.at(values[i], factor);
+        values[i] = counted >> i & 1 ? result : 0;
         negatives = counted >> i & 1 ? negatives + result : negatives;
       }
-      if (DIFFERENTIATES) store_narrowed(a.slopes + start + at, results);
+      if (DIFFERENTIATES) store_narrowed(a.slopes + start + places[k], values);
     }
   }
 

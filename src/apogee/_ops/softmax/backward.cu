@@ -1,11 +1,12 @@
-// scale * p * (dy - sum(p * dy)), for the probabilities p. Keys that causality hides are never read.
+// scale * p * (dy - sum(p * dy)), for the probabilities p. Chunks that causality hides are not read.
 #include "_ops/softmax/keys.cuh"
 
 struct Arguments {
   const Grad* grad;
   const T* probabilities;
   Grad* slopes;
-  int64 rows, queries, keys;
+  int64 rows, keys;
+  Divisor queries;
   double scale;
 };
 
@@ -21,9 +22,10 @@ struct Terms {
   // p * (dy - mean) for one part, and 0 for hidden keys whatever they hold.
   DEVICE void products(const Slice& slice, int part, Real mean, Real (&results)[VECTOR]) {
     grads[part].repack(), probabilities[part].repack();
+    Real p[VECTOR], dy[VECTOR];
+    widen_into(p, probabilities[part]), widen_into(dy, grads[part]);
     UNROLLED for (int i = 0; i < VECTOR; ++i) {
-      const Real product = widen<Real>(probabilities[part].items[i]) * (widen<Real>(grads[part].items[i]) - mean);
-      results[i] = CAUSAL && slice.offset(part) + i >= slice.left ? 0 : product;
+      results[i] = slice.offset(part) + (CAUSAL ? i : 0) < slice.left ? p[i] * (dy[i] - mean) : 0;
     }
   }
 };
@@ -37,7 +39,6 @@ KERNEL(THREADS) softmax_backward(const Arguments a) {
     const Slice seen(index, keys.seen);
     terms.read(a, keys, seen);
     UNROLLED for (int part = 0; part < PARTS; ++part) {
-      if (!seen.holds(part)) continue;
       terms.products(seen, part, 0, results);
       UNROLLED for (int i = 0; i < VECTOR; ++i) mean[0] += results[i];
     }

@@ -1,18 +1,20 @@
-// Softmax in one read and one write. Keys that causality hides are never read.
+// Softmax in one read and one write. Chunks that causality hides are not read.
 #include "_ops/softmax/keys.cuh"
 
 struct Arguments {
   const T* scores;
   const unsigned char* mask;
   T* probabilities;
-  int64 rows, queries, keys, mask_sizes[2], mask_strides[3];  // the innermost first
+  int64 rows, keys;
+  Divisor queries, mask_sizes[2];  // the innermost first
+  int64 mask_strides[3];
   double rate;
 };
 
-DEVICE const unsigned char* mask_row(const Arguments& a) {
-  const Counter row = team_index(), inner = a.mask_sizes[0], middle = a.mask_sizes[1];
-  return a.mask + row % inner * a.mask_strides[0] + row / inner % middle * a.mask_strides[1] +
-         row / inner / middle * a.mask_strides[2];
+DEVICE const unsigned char* mask_row(const Arguments& a, Counter row) {
+  const Divisor &inner = a.mask_sizes[0], &middle = a.mask_sizes[1];
+  return a.mask + inner.remainder(row) * a.mask_strides[0] + middle.remainder(inner.quotient(row)) * a.mask_strides[1] +
+         middle.quotient(inner.quotient(row)) * a.mask_strides[2];
 }
 
 // For a row with a NaN, or with no mass to divide by. Its hidden keys still get 0.
@@ -30,7 +32,7 @@ DEVICE void write_undefined(T* out, const unsigned char* mask, const Keys& keys)
 
 KERNEL(THREADS) softmax(const Arguments a) {
   const Keys keys(a.rows, a.queries, a.keys);
-  Weights<MASKED, CAUSAL, SIGN> weights(a.scores + keys.start, MASKED ? mask_row(a) : nullptr, keys.seen, a.rate);
+  Weights<MASKED, CAUSAL, SIGN> weights(a.scores + keys.start, MASKED ? mask_row(a, keys.row) : nullptr, keys.seen, a.rate);
   weights.measure();
   T* out = a.probabilities + keys.start;
   if (!(weights.mass > 0)) return write_undefined(out, weights.mask, keys);

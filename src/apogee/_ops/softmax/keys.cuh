@@ -3,12 +3,14 @@
 #include "_ops/softmax/weights.cuh"
 
 struct Keys {
+  Counter row;
   int64 start;
   int written, seen;
 
-  DEVICE Keys(int64 rows, Counter queries, int keys) : start((int64)team_index() * keys) {
+  DEVICE Keys(Counter rows, const Divisor& queries, int keys) {
+    row = team_index() < rows ? team_index() : 0, start = (int64)row * keys;
     seen = written = team_index() < rows ? keys : 0;
-    const Counter later_queries = CAUSAL ? queries - 1 - team_index() % queries : 0;
+    const Counter later_queries = (Counter)queries.size - 1 - queries.remainder(row);
     if (CAUSAL) seen = later_queries < seen ? seen - later_queries : 0;
   }
 };

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from apogee._ops.define import Results, Run
 from apogee._ops.launching import copying, dense_copy, is_aligned, needs_copy, real_of, vector_width
-from apogee._ops.softmax.teams import Shape, team_launcher, team_shape
+from apogee._ops.softmax.teams import Shape, divisor, team_launcher, team_shape
 from apogee._runtime.gpu import Gpu
 
 _MASK_LEVELS = 3  # as in forward.cu
@@ -58,7 +58,8 @@ def plan_forward(gpu: Gpu, x: Tensor, mask: Tensor | None, scale: float, causal:
     vector = vector_width([x.dtype], keys, *strides)
     launch = team_launcher(
         gpu, x, rows, vector, forward_shape(keys // vector, vector * x.element_size()), "_ops/softmax/forward.cu",
-        "softmax", rows, queries, keys, *sizes[:-1], *strides, (abs(scale) or 1) * math.log2(math.e),
+        "softmax", rows, keys, *divisor(queries), *divisor(sizes[0]), *divisor(sizes[1]), *strides,
+        (abs(scale) or 1) * math.log2(math.e),
         Real=real_of(x), MASKED=mask is not None, CAUSAL=causal, SIGN=(scale > 0) - (scale < 0),
     )  # fmt: skip
     shape, dtype, device = x.shape, x.dtype, x.device
@@ -77,7 +78,7 @@ def plan_backward(gpu: Gpu, grad: Tensor, probabilities: Tensor, scale: float, c
     chunk_bytes = vector * max(grad.element_size(), probabilities.element_size())
     launch = team_launcher(
         gpu, probabilities, rows, vector, backward_shape(keys // vector, chunk_bytes), "_ops/softmax/backward.cu",
-        "softmax_backward", rows, queries, keys, float(scale),
+        "softmax_backward", rows, keys, *divisor(queries), float(scale),
         Real=real_of(grad, probabilities), Grad=grad.dtype, CAUSAL=causal,
     )  # fmt: skip
     shape, dtype, device = grad.shape, grad.dtype, grad.device

@@ -22,6 +22,12 @@ def team_shape(chunks: int, chunk_bytes: int) -> Shape:
     return team, min(chunks // team, most_parts)
 
 
+def divisor(size: int) -> tuple[int, int, int]:
+    """The fields of a Divisor. Its quotients are exact below 2^31."""
+    shift = 31 + (size - 1).bit_length()
+    return size, divide_up(1 << shift, size), shift
+
+
 def team_launcher(
     gpu: Gpu, x: Tensor, rows: int, vector: int, shape: Shape, path: str, name: str, *numbers: int | float, **names: Any
 ) -> Callable[..., None]:
@@ -29,7 +35,7 @@ def team_launcher(
     team, parts = shape
     threads = team if team > WARP else 4 * WARP
     header = variant(
-        T=x.dtype, Counter=torch.int32 if rows < 2**31 - threads else torch.int64, THREADS=threads, TEAM=team,
+        T=x.dtype, Counter=torch.int32 if rows < 2**31 - 4 * WARP else torch.int64, THREADS=threads, TEAM=team,
         PARTS=parts, VECTOR=vector, LOOPS=team * parts * vector < x.shape[-1], **names,
     )  # fmt: skip
     return launcher(gpu, x.device, Source(path, header), name, divide_up(rows, threads // team), threads, *numbers)

@@ -9,10 +9,22 @@ typedef Chunk<unsigned char, VECTOR> Flags;
 DEVICE Counter team_index() { return (Counter)blockIdx.x * (THREADS / TEAM) + threadIdx.x / TEAM; }
 DEVICE int slices_of(int width) { return LOOPS ? (width + Slice::SLICE - 1) / Slice::SLICE : 1; }
 
+// Divides a counter by a multiplication, at a tenth of the instructions.
+struct Divisor {
+  int64 size, multiplier, shift;
+
+  DEVICE Counter quotient(Counter top) const {
+    return sizeof(Counter) == 4 ? (uint64)(unsigned)top * (unsigned)multiplier >> (int)shift : top / size;
+  }
+  DEVICE Counter remainder(Counter top) const { return top - quotient(top) * (Counter)size; }
+};
+
+// Parts beyond the end get the row's first chunk, which must exist. Behind a condition, ptxas would move each load
+// down to its use, and they would wait one after another.
 template <class Item>
 DEVICE void read_slice(Chunk<Item, VECTOR> (&chunks)[PARTS], const Item* row, const Slice& slice) {
   UNROLLED for (int part = 0; part < PARTS; ++part) {
-    if (slice.holds(part)) chunks[part].read(row + slice.first + slice.offset(part));
+    chunks[part].read(row + (slice.holds(part) ? (unsigned)slice.first + slice.offset(part) : 0));
   }
 }
 
@@ -36,14 +48,14 @@ struct Weights {
     if (MASKED) read_slice(hides, mask, slice);
     Real highest = peak;
     UNROLLED for (int part = 0; part < PARTS; ++part) {
-      if (!slice.holds(part)) continue;
-      scores[part].repack();
-      if (MASKED) hides[part].repack();
+      Real of_part = highest;
+      widen_into(values[part], scores[part]);
       UNROLLED for (int i = 0; i < VECTOR; ++i) {
         const bool hidden = (MASKED && hides[part].items[i]) || (RAGGED && slice.offset(part) + i >= slice.left);
-        values[part][i] = hidden ? -infinity<Real>() : SIGN * widen<Real>(scores[part].items[i]);
-        highest = fmax(highest, values[part][i]);
+        values[part][i] = hidden ? -infinity<Real>() : SIGN * values[part][i];
+        of_part = fmax(of_part, values[part][i]);
       }
+      highest = RAGGED || slice.holds(part) ? of_part : highest;
     }
     return highest;
   }

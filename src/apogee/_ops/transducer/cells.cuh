@@ -1,5 +1,5 @@
 // Where a sample's cells lie. The arrays of the lattice are never packed: they are (batch, frames, positions).
-// Include it after "variant.cuh".
+// The variant must come before it.
 #pragma once
 #include "_runtime/common.cuh"
 

@@ -8,18 +8,19 @@ struct Arguments {
   Real* edges;
   Batch batch;
   int64 classes, blank;
+  Divisor frames, positions;
 };
 
 KERNEL(THREADS) score_edges(const Arguments a) {
   const int64 cells = a.batch.cells();
   const bool exists = team_index() < cells;
-  const Counter cell = exists ? team_index() : 0, frames = a.batch.frames, positions = a.batch.positions;
-  const Counter sample = cell / positions / frames, t = cell / positions % frames, u = cell % positions;
+  const Counter cell = exists ? team_index() : 0, frame = a.positions.quotient(cell);
+  const Counter sample = a.frames.quotient(frame), t = a.frames.remainder(frame), u = a.positions.remainder(cell);
   const Extent extent(a.batch, sample);
   const bool is_inside = exists && t < extent.height && u < extent.width;
   const bool reports = is_inside && threadIdx.x % TEAM == 0;
-  const T* row = a.x + (extent.start + (int64)t * extent.pitch + u) * a.classes;
-  const int64 label = reports && u < extent.width - 1 ? a.labels[sample * (positions - 1) + u] : 0;
+  const T* row = a.x + (!is_inside ? 0 : PACKED ? extent.start + (int64)t * extent.pitch + u : cell) * (int)a.classes;
+  const int64 label = reports && u < extent.width - 1 ? a.labels[sample * (a.batch.positions - 1) + u] : 0;
 
   Weights<false, false, 1> weights(row, nullptr, is_inside ? a.classes : 0, LOG2_E);
   if (RAW) weights.measure();

@@ -73,15 +73,14 @@ KERNEL(THREADS) transducer_gradient(const Arguments a) {
     const Slice slice(turn, classes);
     if (RAW && turn) read_slice(logits, x, slice);
     UNROLLED for (int part = 0; part < PARTS; ++part) {
-      if (!slice.holds(part)) continue;
-      if (RAW) logits[part].repack();
+      if (RAW) widen_into(results, logits[part]);
       UNROLLED for (int i = 0; i < VECTOR; ++i) {
-        results[i] = RAW ? exponential(widen<Real>(logits[part].items[i]) - flows.peak) * flows.by_weight : 0;
+        results[i] = RAW ? exponential(results[i] - flows.peak) * flows.by_weight : 0;
       }
       const unsigned column = slice.first + slice.offset(part);
       subtract_at(results, (unsigned)a.blank - column, flows.by_blank);
       subtract_at(results, flows.label - column, flows.by_label);
-      store_narrowed(out + column, results);
+      if (slice.holds(part)) store_narrowed(out + column, results);
     }
   }
 }

@@ -1,5 +1,6 @@
 // One block for a sample's alpha, and one for its beta, which is the same walk from the opposite corner.
 // A thread takes a position through the frames, one step behind its neighbour. Wider lattices take several strips.
+#include "_runtime/common.cuh"
 #include "variant.cuh"
 #include "_ops/transducer/cells.cuh"
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from apogee._ops.define import Results, Run
 from apogee._ops.launching import copying, launcher, needs_copy, real_of, variant, vector_width
-from apogee._ops.softmax.teams import Shape, team_launcher, team_shape
+from apogee._ops.softmax.teams import Shape, divisor, team_launcher, team_shape
 from apogee._runtime.gpu import Gpu, Source
 
 
@@ -52,7 +52,7 @@ def plan_edges(
     cells, real, device = torch.Size((len(label), frames, label.shape[1] + 1)), real_of(x), x.device
     launch = _row_launcher(
         gpu, x, cells.numel(), edges_shape, "_ops/transducer/edges.cu", "score_edges", cells, blank,
-        Label=label.dtype, RAW=raw, **_batch_names(f_len, y_len, offsets),
+        *divisor(cells[1]), *divisor(cells[2]), Label=label.dtype, RAW=raw, **_batch_names(f_len, y_len, offsets),
     )  # fmt: skip
 
     def run(x: Tensor, label: Tensor, *batch: Tensor | None) -> Results:
