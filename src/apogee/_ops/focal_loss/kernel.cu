@@ -43,7 +43,7 @@ struct Focus {
   }
 };
 
-DEVICE bool is_valid(int64 target, int classes) { return (uint64)target - IGNORED < (uint64)(classes - IGNORED); }
+DEVICE bool is_valid(int64 target, int classes) { return target >= IGNORED && target < classes; }
 
 // A bit for each negative among the VECTOR logits from `column` on.
 DEVICE unsigned negatives_of(int column, int target, int classes) {

@@ -8,11 +8,16 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import softplus
 
 from apogee._runtime.tensors import compute_dtype
 
 IGNORED = -2  # the target of a row that counts for nothing; -1 makes every class a negative
+
+
+def _softplus(u: Tensor) -> Tensor:
+    """Exact in float64 too. The logsigmoid of older torch would lose the digits of a small result."""
+    return softplus(u, threshold=40)
 
 
 def _parts(
@@ -25,10 +30,10 @@ def _parts(
     u = torch.where(positive, -x, x)
     weights = torch.full_like(x, 1 - alpha).masked_fill(positive, alpha)
     weights = weights.masked_fill((targets < IGNORED) | (targets >= classes), float("nan")).masked_fill(unused, 0)
-    entropies = -logsigmoid(-u)
+    entropies = _softplus(u)
     if smoothing != 0:  # or a logit of -inf would give NaN
         entropies = entropies - smoothing / 2 * u
-    return u, positive, weights * (gamma * logsigmoid(u)).exp_(), entropies
+    return u, positive, weights * (-gamma * _softplus(-u)).exp_(), entropies
 
 
 def forward(
