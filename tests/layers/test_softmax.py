@@ -16,7 +16,7 @@ from apogee._ops.softmax import launch
 from apogee.nn.functional import softmax
 from apogee.testing import gradcheck, gradgradcheck
 from support.compare import BF16, F16, F32, F64, assert_rounded, assert_same, exact, name_of
-from support.machine import HAS_GPU, needs_torch
+from support.machine import needs_torch
 
 SCALE = 0.3  # 16 bits cannot hold it
 
@@ -75,7 +75,6 @@ def test_a_mask_with_causality_in_rows_of_several_slices(device, monkeypatch, qu
     check_both_hidden(device, F32, queries, 44)
 
 
-@pytest.mark.skipif(not HAS_GPU, reason="each variant costs the emulator a compilation")
 @pytest.mark.parametrize("dtype", [F16, BF16, F32, F64], ids=name_of)
 def test_both_sides_of_every_change_of_launch(gpu, dtype):
     for power in range(3, 16):

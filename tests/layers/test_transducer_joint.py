@@ -68,6 +68,16 @@ def test_second_derivatives(packed):
     assert gradgradcheck(lambda *x: TransducerJoint(packed, True)(*x, *rest) ** 2, (f, g), fast_mode=True)
 
 
+@needs_torch(1, 11)
+@layouts
+def test_batched_gradients(device, packed):
+    args = inputs(device)
+    h = TransducerJoint(packed, True)(*args)
+    grads = torch.randn(2, *h.shape, device=device)
+    (got,) = torch.autograd.grad(h, args[0], grads, retain_graph=True, is_grads_batched=True)
+    assert_rounded(got, exact(torch.stack([torch.autograd.grad(h, args[0], g, retain_graph=True)[0] for g in grads])))
+
+
 @layouts
 def test_the_function_and_the_extension(device, packed):
     args, probe = inputs(device), []
