@@ -135,7 +135,6 @@ DEVICE void store_narrowed(T* to, const Real (&values)[COUNT]) {
 }
 
 DEVICE double quotient(double top, double bottom) { return top / bottom; }
-DEVICE double inverse(double value) { return 1 / value; }
 DEVICE double root(double value) { return sqrt(value); }
 DEVICE double exponential(double value) { return exp(value); }
 DEVICE double two_to_the(double value) { return exp2(value); }
@@ -156,7 +155,7 @@ template <class Real>
 DEVICE Real minimum(Real a, Real b) { return a < b || a != a ? a : b; }
 
 template <class Real>
-DEVICE Real logistic(Real value) { return inverse(1 + exponential(-value)); }
+DEVICE Real logistic(Real value) { return reciprocal(1 + two_to_the(value * (Real)-LOG2_E)); }
 
 template <class Real>
 DEVICE bool is_finite(Real value) { return value - value == 0; }

@@ -86,13 +86,6 @@ DEVICE float quotient(float top, float bottom) {
   return result;
 }
 
-// One instruction, within one unit in the last place. Subnormal arguments and results count as 0.
-DEVICE float inverse(float value) {
-  float result;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
-  return result;
-}
-
 DEVICE float root(float value) {
   float result;
   asm("sqrt.approx.f32 %0, %1;" : "=f"(result) : "f"(value));

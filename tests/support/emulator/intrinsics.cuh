@@ -40,7 +40,6 @@ DEVICE unsigned short half_of_float(float value) {
 }
 
 DEVICE float quotient(float top, float bottom) { return top / bottom; }
-DEVICE float inverse(float value) { return 1 / value; }
 DEVICE float root(float value) { return sqrt(value); }
 DEVICE float exponential(float value) { return exp(value); }
 DEVICE float two_to_the(float value) { return exp2(value); }

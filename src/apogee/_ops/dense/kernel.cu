@@ -37,12 +37,10 @@ PACKED_KERNEL(THREADS, RESIDENT) differentiate(const Arguments a) {
       grad[k].load(a.grad + at + k * stride), kept[k].read(a.kept + at + k * stride);
     }
     UNROLLED for (int k = 0; k < DEPTH; ++k) if (at + k * stride < end) {
-      Chunk<T, VECTOR> out;
-      EACH {
-        const Real value = gradient(widen<Real>(grad[k].items[i]), widen<Real>(kept[k].items[i]), linear, cubic);
-        out.items[i] = narrow<T>(value), sums[i] += value;
-      }
-      out.store(a.out + at + k * stride);
+      Real values[VECTOR], others[VECTOR];
+      widen_into(values, grad[k]), widen_into(others, kept[k]);
+      EACH sums[i] += values[i] = gradient(values[i], others[i], linear, cubic);
+      store_narrowed(a.out + at + k * stride, values);
     }
   }
 

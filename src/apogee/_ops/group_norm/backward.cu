@@ -31,12 +31,14 @@ struct Operands {
   }
   static DEVICE void ask(const Arguments& a, int64 at) { prefetch(a.dy + at), prefetch(a.x + at); }
 
-  // g, and the centred input.
-  DEVICE Pair element(int i, const Real (*terms)[CHANNELS]) const {
-    const Real grad = widen<Real>(dy.items[i]), centred = widen<Real>(x.items[i]) - terms[MEAN][i % CHANNELS];
-    if (!SILU) return {grad, centred};
-    const Real affine = centred * terms[SCALE][i % CHANNELS] + terms[SHIFT][i % CHANNELS], gate = logistic(affine);
-    return {grad * gate * (1 + affine * (1 - gate)), centred};
+  DEVICE void unpack(const Real (*terms)[CHANNELS], Real (&g)[VECTOR], Real (&centred)[VECTOR]) const {
+    widen_into(g, dy), widen_into(centred, x);
+    EACH {
+      const int c = i % CHANNELS;
+      centred[i] -= terms[MEAN][c];
+      const Real affine = centred[i] * terms[SCALE][c] + terms[SHIFT][c], gate = logistic(affine);
+      if (SILU) g[i] *= gate * (1 + affine * (1 - gate));
+    }
   }
 };
 
@@ -61,10 +63,9 @@ PACKED_KERNEL(THREADS, RESIDENT) measure(const Arguments a) {
   Real terms[3][CHANNELS], products[CHANNELS] = {}, totals[CHANNELS] = {};
   hand_out(patch, given, terms);
   walk<Operands, false>(a, patch, [&](const Operands& held, int64) {
-    EACH {
-      const Pair element = held.element(i, terms);
-      products[i % CHANNELS] += element.first * element.second, totals[i % CHANNELS] += element.first;
-    }
+    Real g[VECTOR], centred[VECTOR];
+    held.unpack(terms, g, centred);
+    EACH products[i % CHANNELS] += g[i] * centred[i], totals[i % CHANNELS] += g[i];
   });
 
   __shared__ HandedIn team;
@@ -104,12 +105,12 @@ PACKED_KERNEL(THREADS, RESIDENT) apply(const Arguments a) {
   hand_out(patch, given, terms);
 
   walk<Operands, true>(a, patch, [&](const Operands& held, int64 at) {
-    Chunk<X, VECTOR> dx;
+    Real g[VECTOR], centred[VECTOR], dx[VECTOR];
+    held.unpack(terms, g, centred);
     EACH {
       const int c = i % CHANNELS;
-      const Pair element = held.element(i, terms);
-      dx.items[i] = narrow<X>(element.first * terms[SCALE][c] - terms[LEVEL][c] - element.second * terms[ALONG][c]);
+      dx[i] = g[i] * terms[SCALE][c] - terms[LEVEL][c] - centred[i] * terms[ALONG][c];
     }
-    dx.store(a.dx + at);
+    store_narrowed(a.dx + at, dx);
   });
 }

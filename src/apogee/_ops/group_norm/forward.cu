@@ -49,11 +49,13 @@ PACKED_KERNEL(THREADS, RESIDENT) measure(const Arguments a) {
   const Patch patch(a.sizes, blockIdx.x);
   Real count = 0, mean[VECTOR] = {}, squares[VECTOR] = {};
   walk<Operands, false>(a, patch, [&](const Operands& held, int64) {
-    const Real share = inverse(count += 1);
+    const Real share = reciprocal(count += 1);
+    Real x[VECTOR];
+    widen_into(x, held.x);
     EACH {  // Welford's update
-      const Real value = widen<Real>(held.x.items[i]), off = value - mean[i];
+      const Real off = x[i] - mean[i];
       mean[i] += off * share;
-      squares[i] += off * (value - mean[i]);
+      squares[i] += off * (x[i] - mean[i]);
     }
   });
   if (POSITIONS > 1) {
@@ -88,12 +90,13 @@ PACKED_KERNEL(THREADS, RESIDENT) apply(const Arguments a) {
   hand_out(patch, given, terms);
 
   walk<Operands, true>(a, patch, [&](const Operands& held, int64 at) {
-    Chunk<X, VECTOR> y;
+    Real values[VECTOR];
+    widen_into(values, held.x);
     EACH {
       const int c = i % CHANNELS;
-      const Real affine = (widen<Real>(held.x.items[i]) - terms[MEAN][c]) * terms[SCALE][c] + terms[SHIFT][c];
-      y.items[i] = narrow<X>(SILU ? affine * logistic(affine) : affine);
+      const Real affine = (values[i] - terms[MEAN][c]) * terms[SCALE][c] + terms[SHIFT][c];
+      values[i] = SILU ? affine * logistic(affine) : affine;
     }
-    y.store(a.y + at);
+    store_narrowed(a.y + at, values);
   });
 }
