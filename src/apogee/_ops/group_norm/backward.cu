@@ -1,4 +1,4 @@
-// GroupNorm's gradients. With g for the gradient before the SiLU, a channel's partials are its sums of g * normal and g.
+// GroupNorm's gradients. g is the gradient before the SiLU, and a channel's partials sum g * normal and g.
 #include "_ops/column_sums/columns.cuh"
 #include "_ops/group_norm/patches.cuh"
 
