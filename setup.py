@@ -58,20 +58,12 @@ class Build(build_py):
         super().run()
         if getattr(self, "editable_mode", False):
             self.put_sources_on_the_path()
-        else:
-            self.copy_example()
 
     def put_sources_on_the_path(self) -> None:
         """Setuptools' own import hook is asked last, so any folder called apex, such as a clone, would hide ours."""
         wheel = Path(self.get_finalized_command("install").install_lib)
         lines = "".join(f"{Path(root).resolve()}\n" for root in ROOTS)
         (wheel / "apogee_torch.pth").write_bytes(os.fsencode(lines))
-
-    def copy_example(self) -> None:
-        """`apogee bench train` times the example's own code, so the wheel needs it."""
-        folder = Path(self.build_lib, "apogee", "examples")
-        self.mkpath(str(folder))
-        self.copy_file("examples/train_gpt.py", str(folder))
 
 
 sys.argv[1:] = without_apex_flags(sys.argv[1:])

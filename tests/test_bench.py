@@ -66,21 +66,10 @@ def test_plotting_without_matplotlib_fails_before_any_job(monkeypatch, tmp_path,
 
 
 @needs_torch(2, 4)
-@pytest.mark.parametrize("index", [0, 1, 2], ids=["gpt", "t5", "llama"])
-def test_the_contenders_of_a_training_job_learn_alike(monkeypatch, index):
-    if index:
-        pytest.importorskip("transformers")
-    example, device = train._example(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    monkeypatch.setitem(example.SIZES, "124M", example.SIZES["tiny"])
-    monkeypatch.setattr(train, "_T5", dict(train._T5, num_layers=1, vocab_size=99, dropout_rate=0.0))
-    monkeypatch.setattr(train, "_LLAMA", dict(train._LLAMA, num_hidden_layers=1, vocab_size=99))
-    monkeypatch.setattr(example, "uses_bfloat16", lambda args, device: True)
-    monkeypatch.setattr(example, "precision", lambda args, device: lambda: torch.autocast(device.type, torch.bfloat16))
-    model, losses = list(train._models(torch.device("cuda")))[index]._replace(vocabulary=99, length=16), {}
-    for contender in ("apogee", "apogee, float32 weights", "torch"):
+def test_the_contenders_of_a_training_job_learn_alike():
+    losses = []
+    for contender in ("apogee", "torch"):
         torch.manual_seed(0)
-        step = train._setup(model, 2, contender, device)
-        losses[contender] = [float(step()) for _ in range(2)]
-    first, second = losses.pop("torch")
-    assert second < first - 0.1
-    assert list(losses.values()) == [pytest.approx([first, second], rel=2**-8)] * 2
+        step = train.setup(contender, "tiny", 2, 16, torch.device("cpu"))
+        losses.append([float(step()) for _ in range(3)])
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5) and losses[0][2] < losses[0][0] - 0.01

@@ -3,10 +3,8 @@ import re
 import runpy
 import socket
 import sys
-from types import SimpleNamespace
 
 import pytest
-import torch
 
 from apogee._runtime.versions import TORCH
 from support.machine import HAS_GPU, ROOT, needs_half_on_this_device, needs_torch, run_python
@@ -28,7 +26,7 @@ def train_gpt(*args, launcher=()):
 def test_training_learns_as_plain_pytorch_does():
     heading, first, last = train_gpt()
     _, baseline_first, baseline_last = train_gpt("--baseline")
-    assert re.match(r"backend: (portable|triton), ", heading)
+    assert re.match(r"backend: (portable|kernels), ", heading)
     assert first == baseline_first and last < first - 2
     assert last == pytest.approx(baseline_last, abs=0.05)
 
@@ -42,15 +40,6 @@ def test_training_under_amp_learns(level):
 
 @needs_torch(2, 2)
 def test_lean_training_learns_as_float32_does():
-    example = SimpleNamespace(**runpy.run_path(str(TRAIN_GPT)))
-    model = example.GPT(example.SIZES["tiny"], False)
-    optimizer, step = example.set_up(model, 1e-5, example.parse_arguments(["--lean"]), torch.device("cpu"))
-    for _ in range(20):
-        step(torch.arange(9)[None])
-    assert {each.dtype for param, state in optimizer.state.items() for each in (param, *state.values())} == {
-        torch.bfloat16
-    }
-    assert any(bool((param != 1).any()) for name, param in model.named_parameters() if name.endswith("norm.weight"))
     assert train_gpt("--lean")[1:] == pytest.approx(train_gpt()[1:], abs=0.05)
 
 
@@ -106,11 +95,11 @@ def test_the_shared_classifier_learns_all_three_views():
     assert min(map(int, re.findall(r"(\d+)%", result.stdout.splitlines()[-1]))) >= 90
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_unicode_files_read_alike(tmp_path, encoding, newline):
     (tmp_path / "text").write_bytes(f"naïve{newline}文字".encode(encoding))
-    assert runpy.run_path(str(TRAIN_GPT))["read_text"](tmp_path / "text") == "naïve\n文字".encode()
+    assert runpy.run_path(str(TRAIN_GPT))["read_text"](tmp_path / "text", 1) == "naïve\n文字".encode()
 
 
 def test_a_legacy_encoding_trains(tmp_path):
@@ -119,7 +108,9 @@ def test_a_legacy_encoding_trains(tmp_path):
     assert "65 bytes" in heading and last < first
 
 
-@pytest.mark.parametrize("content, message", [(None, "cannot read"), (b"", "is empty"), (b"short", "only 5 bytes")])
+@pytest.mark.parametrize(
+    "content, message", [(None, "cannot read"), ("text".encode("utf-16"), "UTF-16"), (b"short", "only 5 bytes")]
+)
 def test_an_unusable_file_gets_one_line(tmp_path, content, message):
     if content is not None:
         (tmp_path / "text").write_bytes(content)

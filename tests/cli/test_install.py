@@ -74,7 +74,7 @@ def test_apexs_command_line_installs_everything(source, tmp_path):
     def files(*roots):
         return {path.relative_to(root) for root in roots for kind in KINDS for path in root.rglob(kind)}
 
-    shipped = files(ROOT / "src", ROOT / "compat") | {Path("apogee/examples/train_gpt.py")}
+    shipped = files(ROOT / "src", ROOT / "compat")
     assert files(site) == shipped
     folder, fields = metadata(site, "apogee_torch")
     assert (fields["Version"], fields["Requires-Python"]) == (apogee.__version__, ">=3.7")

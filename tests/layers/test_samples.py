@@ -149,11 +149,17 @@ def test_autocast_and_o1_change_nothing(device, sample):
 @needs_torch(2, 4)
 @pytest.mark.parametrize("target", ["kernels", "portable"])
 def test_it_compiles_in_one_graph(kernels, monkeypatch, sample, target):
+    from functorch.compile import make_boxed_func
+    from torch._dynamo.backends.common import aot_autograd
+
     monkeypatch.setenv("APOGEE_BACKEND", target)
     torch.compiler.reset()
-    inputs, compiled = tiny(sample, kernels), torch.compile(sample.ours, backend="aot_eager", fullgraph=True)
+    graphs = []
+    compiler = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph.code) or make_boxed_func(graph))
+    inputs, compiled = tiny(sample, kernels), torch.compile(sample.ours, backend=compiler, fullgraph=True)
     for got, want in zip(outcome(compiled, inputs), outcome(sample.ours, inputs)):
         assert_rounded(got, exact(want), operations=64)
+    assert target == "portable" or ["ops.apogee" in code for code in graphs] == [True, True]
 
 
 @every_sample

@@ -92,6 +92,7 @@ class Pass:
             `reference` calls other passes, and is one operator to the compiler.
         check: raises for bad arguments, from their metadata alone.
         shapes: the results, unfilled, where `reference` cannot run on fake tensors.
+        compiler_fuses: as a backward under torch.compile, give the compiler the reference.
     """
 
     def __init__(
@@ -102,9 +103,10 @@ class Pass:
         plan: Callable[..., Run] | None,
         check: Function | None = None,
         shapes: Function | None = None,
+        compiler_fuses: bool = False,
     ) -> None:
         self.name, self.count, self.is_composite = name, signature.count("Tensor"), plan is None
-        self._reference, self._plan, self._check = reference, plan, check
+        self._reference, self._plan, self._check, self._compiler_fuses = reference, plan, check, compiler_fuses
         self._kept: dict[Any, Run] = {}
         self.operator = registry.register(name, signature, self._run_for_operator, shapes or self.by_reference)
 
@@ -132,7 +134,9 @@ class Pass:
             return Route.PLAIN
         for tensor in args[: self.count]:
             if tensor is not None and not (type(tensor) in _ORDINARY if compiling else is_plain(tensor)):
-                return Route.PLAIN
+                # The compiler works out an operator's backward on stand-ins of its own.
+                is_registered = registry.is_differentiating.get() and (not self._compiler_fuses or _demands_kernels())
+                return Route.REGISTERED if is_registered else Route.PLAIN
         if self.is_composite or _has_kernels(args[0].device):
             return Route.PLAIN if self.operator is None else Route.REGISTERED
         return Route.PLAIN if compiling else Route.EAGER

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from typing import Any, Callable, Sequence
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from apogee._runtime import versions
 
 _BLANK = torch.int8  # no pass has a result of this dtype
+is_differentiating = contextvars.ContextVar("is_differentiating", default=False)  # a registered operator
 _library: Any = torch.library.Library("apogee", "FRAGMENT") if versions.HAS_CUSTOM_OPS else None
 
 
@@ -51,7 +53,11 @@ def register_autograd(
             ctx.set_materialize_grads(False)
 
     def backward(ctx: Any, *grads: Any) -> Any:
-        found = gradients(ctx, grads[:outputs], tuple(ctx.needs_input_grad[:tensors]))
+        token = is_differentiating.set(True)
+        try:
+            found = gradients(ctx, grads[:outputs], tuple(ctx.needs_input_grad[:tensors]))
+        finally:
+            is_differentiating.reset(token)
         return (*found, *[None] * len(ctx.options))
 
     if operator is not None:

@@ -54,6 +54,7 @@ backward = Pass(
     f"(Tensor grad, Tensor logits, Tensor labels, Tensor log_sums, Tensor? count, {OPTIONS}) -> 1",
     reference.backward,
     launch.plan_backward,
+    compiler_fuses=True,  # it can write the gradient over the logits, which an operator must not
 )
 overwrite = Pass(
     "cross_entropy_overwrite",

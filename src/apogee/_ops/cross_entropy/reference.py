@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apogee._runtime.tensors import compute_dtype
+from apogee._runtime.tensors import compute_dtype, is_plain
+from apogee._runtime.versions import is_compiling
 
 NONE, SUM, MEAN = range(3)  # the reductions
 
@@ -68,7 +69,10 @@ def backward(
     x = _scores(logits, unused, scale, cap)
     columns, validity = _columns(x, labels)
     slopes = (x - log_sums[:, :1]).sub_(log_sums[:, 1:]).exp_().sub_(smoothing / x.shape[1])
-    slopes = slopes.scatter_add_(1, columns, torch.full_like(columns, smoothing - 1, dtype=x.dtype))
+    if not is_compiling() and is_plain(logits):
+        slopes.scatter_add_(1, columns, torch.full_like(columns, smoothing - 1, dtype=x.dtype))
+    else:  # a compiler would keep the float32 slopes for a scatter
+        slopes = slopes - (1 - smoothing) * (torch.arange(x.shape[1], device=x.device) == columns).to(x.dtype)
     if cap:
         slopes *= 1 - (x / cap) * (x / cap)
     factors = grad.to(x.dtype) * validity * (scale if count is None else scale / count)

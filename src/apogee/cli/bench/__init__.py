@@ -14,6 +14,7 @@ from apogee.cli.bench import (
     amp,
     ddp,
     dense,
+    finetune,
     fsdp,
     gradcheck,
     layers,
@@ -27,10 +28,12 @@ from apogee.cli.bench import (
     train,
     zero,
 )
+from apogee.cli.bench.job import installed
 
 SUITES = [
     suite.jobs
     for suite in (
+        finetune,
         train,
         optimizers,
         amp,
@@ -71,6 +74,8 @@ def _run(args: argparse.Namespace) -> int:
     if args.list:
         print("\n".join(job.label for job in jobs))
         return 0
+    if not (args.json or installed("tabulate")):
+        return _fail('the table needs tabulate: pip install tabulate, or in a clone pip install ".[bench]"')
     fault = args.plot and plot.obstacle(args.plot)
     if fault:
         return _fail(fault)

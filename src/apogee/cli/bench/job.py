@@ -15,6 +15,8 @@ class Job(NamedTuple):
     floor_bytes: int  # the fewest bytes that the job must move; 0 if memory does not bound it
     contenders: Mapping[str, Setup]  # "apogee" comes first
     whole_step: bool = False  # of training: its figures are wall time and all the memory that it takes
+    calls: int = 10  # in each timed loop on a GPU
+    alone: bool = False  # the contenders do not fit in memory together, or would change each other
 
     @property
     def label(self) -> str:

@@ -17,6 +17,7 @@ from apogee.cli.bench.peers import peers_of
 
 Function = Callable[..., Any]
 MakeInputs = Callable[[], Sequence[Any]]
+_MOST_COMPILED = 3  # sizes of each sample, since compiling takes seconds
 
 
 def with_torch_peers(ours: Function, eager: Function, device: torch.device) -> dict[str, Function]:
@@ -48,9 +49,8 @@ def layer_jobs(
     """A job for forward plus backward, and one for the forward alone if its floor is given."""
     for suffix, with_backward, floor in (("fwd", False, forward_bytes), ("fwd+bwd", True, both_bytes)):
         if floor is not None:
-            setups = {
-                who: functools.partial(_setup, who, f, make_inputs, with_backward) for who, f in functions.items()
-            }
+            entered = {who: f for who, f in functions.items() if with_backward or who != "torch.compile"}
+            setups = {who: functools.partial(_setup, who, f, make_inputs, with_backward) for who, f in entered.items()}
             yield Job(f"{name}-{suffix}", size, floor, setups)
 
 
@@ -64,7 +64,9 @@ def _vocab_parallel_loss(logits: Tensor, labels: Tensor) -> Tensor:
 
 def _jobs_of(sample: Sample, functions: Mapping[str, Function], device: torch.device) -> Iterator[Job]:
     on_cpu = [Timed("x".join(map(str, size)), size, torch.float32) for size in sample.on_cpu]
-    for label, size, dtype in sample.on_gpu if device.type == "cuda" else on_cpu:
+    for index, (label, size, dtype) in enumerate(sample.on_gpu if device.type == "cuda" else on_cpu):
+        if index == _MOST_COMPILED:
+            functions = {who: function for who, function in functions.items() if who != "torch.compile"}
         forward, both = None, 0
         if sample.moved_bytes is not None:
             forward, both = sample.moved_bytes(*sample.inputs(Maker(torch.device("meta"), dtype), *size))

@@ -45,7 +45,7 @@ def jobs(device: torch.device) -> Iterator[Job]:
             kinds["Liger"] = functools.partial(liger, bias=True) if name == "layer_norm" else liger
         for rows, width in _SHAPES:
             chains = {who: functools.partial(_chain, who, kind, rows, width, device) for who, kind in kinds.items()}
-            yield Job(f"{name}-chain", f"{_CHAIN}x{rows}x{width}", _CHAIN * 10 * rows * width, chains)
+            yield Job(f"{name}-chain", f"{_CHAIN}x{rows}x{width}", _CHAIN * 10 * rows * width, chains, calls=3)
     lean = functools.partial(nn.FusedLayerNorm, memory_efficient=True)
     kinds = {"apogee": lean, "apogee, keeping inputs": nn.FusedLayerNorm, "torch": torch.nn.LayerNorm}
     stacks = {who: functools.partial(_stack, kind, 32768, 1024, torch.bfloat16, device) for who, kind in kinds.items()}

@@ -21,7 +21,7 @@ def obstacle(path: Path) -> str | None:
     if path.is_dir() or not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
         return f"cannot write {path}"
     if not installed("matplotlib"):
-        return '--plot needs matplotlib: pip install matplotlib, or in a clone pip install ".[plot]"'
+        return '--plot needs matplotlib: pip install matplotlib, or in a clone pip install ".[bench]"'
     return None
 
 

@@ -16,7 +16,7 @@ from apogee.cli.bench import timing
 from apogee.cli.bench.job import Call, Job
 
 Row = Dict[str, Any]
-_ROOMY_FLOOR = 2**32  # the contenders of a job that moves more bytes are not held in memory together
+_ROOMY_FLOOR = 2**33  # the contenders of a job that moves more bytes are not held in memory together
 
 
 def run(jobs: Sequence[Job], device: torch.device) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def run(jobs: Sequence[Job], device: torch.device) -> dict[str, Any]:
         ]
         work = []
         for job, rows in zip(jobs, table):
-            teams = [rows] if job.floor_bytes < _ROOMY_FLOOR else [[row] for row in rows]
+            teams = [rows] if job.floor_bytes < _ROOMY_FLOOR and not job.alone else [[row] for row in rows]
             work += [(_time_together, job, team) for team in teams]
         # Every wall time comes before the profiler's first start, which slows launches for good.
         work += [(_profile, job, rows) for job, rows in zip(jobs, table) if on_gpu and not job.whole_step]
@@ -46,7 +46,9 @@ def run(jobs: Sequence[Job], device: torch.device) -> dict[str, Any]:
             if "torch._dynamo" in sys.modules:
                 torch._dynamo.reset()  # or it would give up after a few shapes
             measure(job, rows, device)
-            gc.collect(1)
+            if job.whole_step:
+                apogee.amp.deinitialize()
+            gc.collect(2 if job.whole_step else 1)
     return {"machine": _machine(device, bandwidth), "rows": [row for rows in table for row in rows]}
 
 
@@ -78,7 +80,7 @@ def _time_together(job: Job, rows: Sequence[Row], device: torch.device) -> None:
             ready.append(row)
             calls.append(call)
     with _noting_lack_of_memory(*ready):
-        for row, call, wall in zip(ready, calls, timing.wall_times(calls, device)):
+        for row, call, wall in zip(ready, calls, timing.wall_times(calls, device, job.calls)):
             row.update(
                 wall_us=wall, extra_bytes=timing.extra_memory(call, device) if on_gpu and not job.whole_step else None
             )

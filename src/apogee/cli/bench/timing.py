@@ -21,13 +21,13 @@ def _repeat(call: Call, times: int, device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def wall_times(calls: Sequence[Call], device: torch.device) -> list[float]:
+def wall_times(calls: Sequence[Call], device: torch.device, count: int = CALLS) -> list[float]:
     """For each call the median of several loops, host work included. They take turns, as the host's speed drifts."""
-    count = CALLS if device.type == "cuda" else 1
+    count = count if device.type == "cuda" else 1
     samples: list[list[float]] = [[] for _ in calls]
     for loop in range(LOOPS):
         for call, times in zip(calls, samples):
-            _repeat(call, 1 if loop else WARM_UPS, device)
+            _repeat(call, int(len(calls) > 1) if loop else WARM_UPS, device)
             start = time.perf_counter()
             _repeat(call, count, device)
             times.append((time.perf_counter() - start) / count * 1e6)
@@ -44,19 +44,16 @@ def kernel_time(call: Call, device: torch.device) -> float:
 
 
 def held_memory(device: torch.device) -> int:
-    """The bytes that the allocator cannot give back, which include the pools of CUDA graphs."""
     gc.collect()
     torch.cuda.empty_cache()
-    return torch.cuda.memory_reserved(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return torch.cuda.memory_allocated(device)
 
 
 def peak_memory(call: Call, device: torch.device) -> int:
-    """The most bytes that the allocator takes from the GPU while a warmed-up call repeats."""
-    _repeat(call, WARM_UPS, device)
-    held_memory(device)
-    torch.cuda.reset_peak_memory_stats(device)
+    """The most bytes that were allocated since `held_memory`. The second step is the first to meet all its state."""
     _repeat(call, 2, device)
-    return torch.cuda.max_memory_reserved(device)
+    return torch.cuda.max_memory_allocated(device)
 
 
 def extra_memory(call: Call, device: torch.device) -> int:

@@ -1,109 +1,122 @@
-"""Whole training steps. The example's own code takes them, for its GPT and for the models of transformers."""
+"""Whole training steps of a GPT that is made of torch's own layers."""
 
 from __future__ import annotations
 
 import functools
-import importlib.util
-import sys
-from pathlib import Path
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 
 import apogee
+from apogee import amp, optim
 from apogee._runtime.versions import TORCH
-from apogee.cli.bench.job import Call, Job, installed
-from apogee.nn import FusedRMSNorm
+from apogee.cli.bench.job import Call, Job
 
-# The example's options for each contender. All but the lean one compute in the same precision.
-_CONTENDERS = {
-    "apogee": [],
-    "apogee, float32 weights": ["--float32-weights"],
-    "apogee, lean": ["--lean"],
-    "torch": ["--baseline"],
-    "apogee, torch.compile": [],
-    "torch.compile": ["--baseline"],
-    "apogee, graph": ["--graph"],
-    "torch, graph": ["--baseline", "--graph"],
-}
-_T5 = dict(d_model=512, d_ff=2048, num_layers=6, num_heads=8, vocab_size=32128)  # t5-small: 60M parameters
-_LLAMA = dict(  # 156M parameters
-    hidden_size=1024, intermediate_size=2816, num_hidden_layers=8, num_attention_heads=16, num_key_value_heads=4,
-    vocab_size=32000,
-)  # fmt: skip
+SIZES = {"124M": (12, 768, 50304), "tiny": (2, 128, 256)}  # layers, width, vocabulary
+_RATE = 1e-4
 
 
-@functools.lru_cache(maxsize=None)
-def _example() -> Any:
-    package = Path(apogee.__file__).parent
-    path = package / "examples" / "train_gpt.py"  # where setup.py puts it; an editable install has it in the clone
-    path = path if path.exists() else package.parents[1] / "examples" / path.name
-    spec: Any = importlib.util.spec_from_file_location("_apogee_train_gpt", path)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)  # torch.compile looks it up by name
-    spec.loader.exec_module(module)
-    return module
-
-
-class _Transformer(nn.Module):
-    """A model of transformers with the example's interface, and with our norms and loss or with torch's fused ones."""
-
-    def __init__(self, kind: str, config: str, sizes: dict[str, Any], baseline: bool) -> None:
+class _Gpt(nn.Module):
+    def __init__(self, layers: int, width: int, vocabulary: int) -> None:
         super().__init__()
-        library = importlib.import_module("transformers")
-        self.inner = getattr(library, kind)(getattr(library, config)(use_cache=False, **sizes))
-        self.baseline, self.mean_loss = baseline, _example().mean_loss
-        norm: Any = nn.RMSNorm if baseline else FusedRMSNorm
-        for parent in list(self.inner.modules()):
-            for name, child in parent.named_children():
-                if hasattr(child, "variance_epsilon"):
-                    setattr(parent, name, norm(child.weight.shape, eps=child.variance_epsilon))
+        options: Any = dict(dropout=0.0, activation=nn.GELU(), batch_first=True, norm_first=True)
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, width // 64, 4 * width, **options) for _ in range(layers)
+        )
+        self.tokens, self.norm = nn.Embedding(vocabulary, width), nn.LayerNorm(width)
+        self.head = nn.Linear(width, vocabulary, bias=False)
+        self.tokens.weight = self.head.weight
 
-    def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
-        decoder = {"decoder_input_ids": tokens} if self.inner.config.is_encoder_decoder else {}
-        return self.mean_loss(self.inner(tokens, **decoder).logits.flatten(0, 1), targets.flatten(), self.baseline)
-
-
-def _gpt(size: str, baseline: bool) -> nn.Module:
-    return _example().GPT(_example().SIZES[size], baseline)
+    def forward(self, batch: Tensor, future: Tensor) -> Tensor:
+        x = self.tokens(batch[:, :-1])
+        for layer in self.layers:
+            x = layer(x, future, is_causal=True)
+        return nn.functional.cross_entropy(self.head(self.norm(x)).flatten(0, 1), batch[:, 1:].flatten())
 
 
-class _Model(NamedTuple):
-    name: str
-    build: Callable[[bool], nn.Module]  # takes whether it is the baseline
-    vocabulary: int
-    length: int
-    batches: tuple[int, ...]
-    graphed_batch: int = 0  # a graph saves host time, which matters at a small batch
+def training_step(model: nn.Module, loss_of: Callable[[], Tensor], is_ours: bool, capturable: bool = False) -> Call:
+    """Clip to 1 and AdamW, under bfloat16 autocast on a GPU. Ours is the one-pass step, and torch's is fused."""
+    params = [param for param in model.parameters() if param.requires_grad]
+    kind: Any = functools.partial(optim.AdamW, max_grad_norm=1.0) if is_ours else torch.optim.AdamW
+    optimizer, on_gpu = kind(params, lr=_RATE, fused=True, capturable=capturable), params[0].is_cuda
+
+    def step() -> Tensor:
+        with torch.autocast(params[0].device.type, torch.bfloat16, on_gpu, cache_enabled=not capturable):
+            loss = loss_of()
+        loss.backward()
+        if not is_ours:
+            nn.utils.clip_grad_norm_(params, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
 
 
-def _models(device: torch.device) -> Iterator[_Model]:
-    if device.type != "cuda":
-        yield _Model("gpt-tiny", functools.partial(_gpt, "tiny"), 256, 64, (16,))
-        return
-    yield _Model("gpt-124M", functools.partial(_gpt, "124M"), 50304, 1024, (2, 32), graphed_batch=2)
-    if installed("transformers"):
-        t5 = functools.partial(_Transformer, "T5ForConditionalGeneration", "T5Config", _T5)
-        yield _Model("t5-60M", t5, _T5["vocab_size"], 256, (4, 128))
-        llama = functools.partial(_Transformer, "LlamaForCausalLM", "LlamaConfig", _LLAMA)
-        yield _Model("llama-156M", llama, _LLAMA["vocab_size"], 1024, (2, 32))
+def _float16_step(model: nn.Module, loss_of: Callable[[], Tensor], level: str | None) -> Call:
+    """amp's, or with no level that of autocast and GradScaler."""
+    params = list(model.parameters())
+    if level is None:
+        optimizer: Any = torch.optim.AdamW(params, lr=_RATE, fused=True)
+        scaler = torch.amp.GradScaler()
+    else:
+        amp.register_half_function(nn.functional, "gelu")  # as autocast leaves it
+        optimizer = amp.initialize(model, optim.FusedAdam(params, lr=_RATE), opt_level=level, verbosity=0)[1]
+
+    def step() -> None:
+        if level is None:
+            with torch.autocast("cuda", torch.float16):
+                loss = loss_of()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        else:
+            with amp.scale_loss(loss_of(), optimizer) as scaled:
+                scaled.backward()
+            optimizer.step()
+        optimizer.zero_grad()
+
+    return step
 
 
-def _setup(model: _Model, batch: int, contender: str, device: torch.device) -> Call:
-    args = _example().parse_arguments(_CONTENDERS[contender])
+def _as_graph(step: Call) -> Call:
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return lambda: (graph.replay(), step)  # which keeps the model alive
+
+
+def setup(contender: str, size: str, batch: int, length: int, device: torch.device) -> Call:
     with device:
-        network: Any = model.build(args.baseline)
+        model: Any = _Gpt(*SIZES[size])
+        inputs = torch.randint(SIZES[size][2], (batch, length + 1)), torch.full((length, length), -torch.inf).triu(1)
+    if contender.endswith(("O1", "O2", "float16")):
+        return _float16_step(model, lambda: model(*inputs), contender[-2:] if "apogee" in contender else None)
+    if "lean" in contender:
+        model.bfloat16()
+    if "apogee" in contender:
+        apogee.patch(model, head=model.head)
     if "compile" in contender:
-        network = torch.compile(network, dynamic=False)
-    _, step = _example().set_up(network, 1e-4, args, device)
-    return functools.partial(step, torch.randint(model.vocabulary, (batch, model.length + 1), device=device))
+        model.compile(dynamic=False)
+    step = training_step(model, lambda: model(*inputs), "apogee" in contender, "graph" in contender)
+    return _as_graph(step) if "graph" in contender else step
 
 
 def jobs(device: torch.device) -> Iterator[Job]:
-    for model in _models(device) if TORCH >= (2, 4) else ():
-        for batch in model.batches:
-            names = list(_CONTENDERS) if device.type == "cuda" else ["apogee", "torch"]
-            if batch != model.graphed_batch:
-                names = [name for name in names if "graph" not in name]
-            setups = {name: functools.partial(_setup, model, batch, name, device) for name in names}
-            yield Job(f"train-{model.name}", f"{batch}x{model.length}", 0, setups, whole_step=True)
+    def job(name: str, size: str, batch: int, length: int, *contenders: str, **options: Any) -> Job:
+        setups = {who: functools.partial(setup, who, size, batch, length, device) for who in contenders}
+        return Job(f"{name}-gpt-{size}", f"{batch}x{length}", 0, setups, whole_step=True, **options)
+
+    if TORCH < (2, 4):
+        return
+    if device.type != "cuda":
+        yield job("train", "tiny", 16, 64, "apogee", "torch")
+        return
+    yield job("train", "124M", 2, 1024, "apogee", "apogee, lean", "torch", "apogee, graph", "torch, graph", calls=5)
+    compiled = ("apogee, torch.compile", "torch.compile")
+    yield job("train", "124M", 32, 1024, "apogee", "apogee, lean", "torch", *compiled, calls=2, alone=True)
+    yield job("train-amp", "124M", 8, 1024, "apogee, O1", "apogee, O2", "torch, float16", calls=5, alone=True)
