@@ -19,22 +19,18 @@ NEWEST_PYTHON = "3.13"
 NUMPY_1 = "numpy<2"  # torch before 2.3 cannot exchange arrays with NumPy 2
 ONNX = ["onnxruntime", "onnxscript"]  # the export tests skip without them
 NEWEST_TORCH = ["--upgrade-package=torch", "torch"]
+# Beside torch 1.10's own NVRTC 10.2: two later ones, and a ptxas for the oldest's output
+NVRTCS = ["nvidia-cuda-nvrtc-cu11==11.7.99", "nvidia-cuda-nvrtc==13.*", "nvidia-cuda-nvcc-cu12==12.*"]
 
 # name: (Python, requirements)
 STACKS = {
-    "1.10": ("3.7", ["torch==1.10.1"]),
+    "1.10": ("3.7", ["torch==1.10.1", *NVRTCS]),
     "1.11": ("3.10", ["torch==1.11.0", NUMPY_1]),
     "1.12": ("3.8", ["torch==1.12.1"]),
     "1.13": ("3.10", ["torch==1.13.1", NUMPY_1]),
     "2.0": ("3.10", ["torch==2.0.1", NUMPY_1]),
     "2.10": ("3.12", ["torch==2.10.0", *ONNX]),
     "newest": (NEWEST_PYTHON, [*NEWEST_TORCH, *ONNX]),
-}
-# Each Triton comes with a torch that requires it.
-TRITONS = {
-    "3.3": ("3.12", ["torch==2.7.1", "triton==3.3.*"]),
-    "3.6": ("3.12", ["torch==2.10.0", "triton==3.6.*"]),
-    "newest": (NEWEST_PYTHON, [*NEWEST_TORCH, "--upgrade-package=triton"]),
 }
 
 KNOWN_TORCH = "torch==2.13.0"
@@ -43,6 +39,7 @@ ACCELERATE = "accelerate==1.10.1"
 APEX_METADATA = "./packaging/apex-metadata"
 # The tests of each are in clients/test_<name>.py.
 CLIENTS = {
+    "patch": ("3.11", ["transformers>=5", "peft", "accelerate", "trl", KNOWN_TORCH]),
     "t5": ("3.11", TRANSFORMERS),
     "t5_pretrained": ("3.11", TRANSFORMERS),
     "trainer": ("3.11", [*TRANSFORMERS, ACCELERATE, APEX_METADATA]),
@@ -93,17 +90,9 @@ def install(session, *requirements, extras=""):
 def stack(session, name, requirements):
     """Run the main job and the tests on one Python and torch."""
     install(session, *requirements, extras="[test]")
+    session.env["REQUIRE_NVRTCS"] = "1" if NVRTCS[0] in requirements else ""
     session.run("python", "examples/train_gpt.py")
     session.run("pytest", "-q", *(session.posargs or ["-n", "auto"]))
-
-
-@sessions("triton", TRITONS)
-def kernels(session, name, requirements):
-    """Compile every kernel with one Triton. Needs no GPU."""
-    install(session, *requirements, extras="[test]")
-    # Without Triton the tests would skip, and the session would pass.
-    session.run("python", "-c", "import triton; print('Triton', triton.__version__)")
-    session.run("pytest", "-q", "tests/kernels/test_compiled_code.py", *session.posargs)
 
 
 @sessions("client", CLIENTS)

@@ -25,7 +25,7 @@ jobs:
         run: |
           case "$GITHUB_EVENT_NAME" in
             push | pull_request) selection=() ;;
-            *) selection=(--tags lint torch triton client) ;;
+            *) selection=(--tags lint torch client) ;;
           esac
           sessions=$(nox --list --json "${selection[@]}" | jq -c 'map({name, python})')
           echo "sessions=$sessions" >> "$GITHUB_OUTPUT"

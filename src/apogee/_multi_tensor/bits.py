@@ -6,12 +6,14 @@ A change to the noise would make a resumed run differ from one that never stoppe
 from __future__ import annotations
 
 import functools
+import math
 from typing import Sequence
 
 import torch
 from torch import Tensor
 
-from apogee._multi_tensor.operations import C_TYPES, Operation
+from apogee._multi_tensor.operations import Operation
+from apogee._runtime.gpu import C_TYPES
 from apogee._runtime.tensors import width_of
 
 FINGERPRINT_RUN = 128  # elements for each fingerprint: four for each thread of a warp
@@ -48,7 +50,7 @@ def dithered(values: Tensor, bits: Tensor, draw: int) -> Tensor:
         bits = bits * _DRAW_FACTOR
     values = values.float()
     cut = _shifted(bits, 16).add_(values.view(torch.int32)).bitwise_and_(-(2**16)).view(torch.float32)
-    return torch.where(values.isnan(), values, cut)
+    return torch.maximum(cut, values.clamp(max=-math.inf), out=cut)  # keeps a NaN, several times as fast as `where`
 
 
 def fingerprint_count(size: int) -> int:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any, Sequence
 
+import torch
 from torch import Tensor
 
 from apogee._ops.checks import check_float, check_labels
 from apogee._ops.cross_entropy import launch, reference
 from apogee._ops.define import Pass, can_read, define_op
+from apogee._runtime.tensors import HALVES
 
 OPTIONS = "float smoothing, int? ignored, float scale, float cap"
 _REDUCTIONS = {"none": reference.NONE, "sum": reference.SUM, "mean": reference.MEAN}
@@ -68,6 +70,17 @@ def _backward(wanted: Sequence[bool], *args: Any) -> Any:
     return backward(*args[:-1])[0], None
 
 
+def _by_torch(logits: Tensor, labels: Tensor, smoothing: float, ignored: int | None, *others: Any) -> Tensor | None:
+    """On a CPU, unless torch would round to 16 bits, or would let an ignored row's NaN into the gradient."""
+    if smoothing or others[:2] != (1, 0) or logits.dtype in HALVES or not (can_read(labels) and can_read(logits)):
+        return None
+    if not logits[reference.is_ignored(labels, ignored)].isfinite().all():
+        return None
+    reduction = next(name for name, code in _REDUCTIONS.items() if code == others[2])
+    options: Any = dict(ignore_index=-1 if ignored is None else ignored, reduction=reduction)
+    return torch.nn.functional.cross_entropy(logits, labels, **options)
+
+
 cross_entropy = define_op(
     Pass(
         "cross_entropy",
@@ -77,4 +90,5 @@ cross_entropy = define_op(
         check,
     ),
     _backward,
+    by_torch=_by_torch,
 )
