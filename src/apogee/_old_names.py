@@ -13,11 +13,36 @@ _IDLE = f"{__name__}:idle"  # for a hook that has no job any more
 
 # old module: {old name: "module:name"}
 MOVED: dict[str, dict[str, str]] = {
+    "apogee.nn.dense": {name: f"apex.fused_dense:{name}" for name in ("FusedDense", "FusedDenseGeluDense")},
+    "apogee.nn.group_norm": {"GroupNorm": "apex.contrib.group_norm:GroupNorm"},
+    "apogee.nn.mlp": {"MLP": "apogee.nn:MLP"},
+    "apogee.ops.dense": {"dense_gelu_dense": "apogee._ops.dense:dense_gelu_dense"},
+    "apogee.ops.group_norm": {"group_norm": "apogee._ops.group_norm:normalize"},
+    "apogee.ops.mlp": {"mlp_function": "apogee._ops.dense:mlp_function"},
     "apogee.distributed.reducer": {"Reducer": "apex.parallel.distributed:Reducer"},
     "apogee.nn.layer_norm": {
         **{name: f"apogee.nn:{name}" for name in ("FusedLayerNorm", "FusedRMSNorm")},
         **{name: f"apex.normalization:{name}" for name in ("MixedFusedLayerNorm", "MixedFusedRMSNorm")},
         "FastLayerNorm": "apex.contrib.layer_norm:FastLayerNorm",
+    },
+    "apogee.nn.softmax": {
+        name: f"apex.transformer.functional.fused_softmax:{name}"
+        for name in (
+            "AttnMaskType",
+            "FusedScaleMaskSoftmax",
+            "GenericFusedScaleMaskSoftmax",
+            "ScaledSoftmax",
+            "ScaledMaskedSoftmax",
+            "GenericScaledMaskedSoftmax",
+            "ScaledUpperTriangMaskedSoftmax",
+            "scaled_masked_softmax",
+            "generic_scaled_masked_softmax",
+            "scaled_upper_triang_masked_softmax",
+        )
+    },
+    "apogee.nn.transducer": {name: f"apex.contrib.transducer:{name}" for name in ("TransducerJoint", "TransducerLoss")},
+    "apogee.ops.focal_loss": {
+        name: f"apex.contrib.focal_loss.focal_loss:{name}" for name in ("FocalLoss", "focal_loss")
     },
     "apogee.ops.layer_norm": {
         "normalize": "apogee.nn._norms:normalize",

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import xentropy_cuda
 from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
-from support.compare import BF16, F16, F32, F64, FLOATS, assert_rounded, assert_same, exact, name_of
+from support.compare import BF16, F16, F32, F64, FLOATS, assert_rounded, exact, name_of
 from support.machine import needs_torch, needs_torchscript
 
 INF = float("inf")
@@ -166,7 +166,8 @@ def test_compiles_whole(device):
     logits, labels = inputs(device, 4, 70)
     labels[1] = 1
     got = results(lambda x: function(x, labels), logits, torch.ones(4))
-    assert_same(got, results(lambda x: SoftmaxCrossEntropyLoss.apply(x, labels), logits, torch.ones(4)))
+    for mine, want in zip(got, results(lambda x: SoftmaxCrossEntropyLoss.apply(x, labels), logits, torch.ones(4))):
+        assert_rounded(mine, exact(want))
 
 
 @needs_torch(2, 0)

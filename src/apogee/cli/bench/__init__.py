@@ -13,8 +13,11 @@ import torch
 from apogee.cli.bench import (
     amp,
     ddp,
+<<<<<<< HEAD
     dense,
     finetune,
+=======
+>>>>>>> dense
     fsdp,
     gradcheck,
     layers,
@@ -39,7 +42,6 @@ SUITES = [
         amp,
         layers,
         norm_stacks,
-        dense,
         linalg,
         gradcheck,
         ddp,
