@@ -13,11 +13,7 @@ import torch
 from apogee.cli.bench import (
     amp,
     ddp,
-<<<<<<< HEAD
-    dense,
     finetune,
-=======
->>>>>>> dense
     fsdp,
     gradcheck,
     layers,
