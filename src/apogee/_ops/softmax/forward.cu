@@ -32,10 +32,11 @@ DEVICE void write_undefined(T* out, const unsigned char* mask, const Keys& keys)
 
 KERNEL(THREADS) softmax(const Arguments a) {
   const Keys keys(a.rows, a.queries, a.keys);
-  Weights<MASKED, CAUSAL, SIGN> weights(a.scores + keys.start, MASKED ? mask_row(a, keys.row) : nullptr, keys.seen, a.rate);
+  const unsigned char* mask = MASKED ? mask_row(a, keys.row) : nullptr;
+  Weights<MASKED, CAUSAL, SIGN> weights(a.scores + keys.start, mask, keys.seen, a.rate);
   weights.measure();
   T* out = a.probabilities + keys.start;
-  if (!(weights.mass > 0)) return write_undefined(out, weights.mask, keys);
+  if (!(weights.mass > 0)) return write_undefined(out, mask, keys);
   const Real factor = reciprocal(weights.mass);
   ROLLED for (int index = 0; index < slices_of(keys.written); ++index) {
     const Slice seen(index, keys.seen), written(index, keys.written);
