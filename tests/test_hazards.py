@@ -113,7 +113,7 @@ def test_adam_keeps_the_layout_that_megatron_reads(device):
     param = nn.Parameter(torch.ones(3, device=device))
     optimizer, param.grad = FusedAdam([{"params": []}, {"params": [param]}]), torch.ones_like(param)
     optimizer.step()
-    assert list(optimizer.state[param]) == ["exp_avg", "exp_avg_sq"]
+    assert list(optimizer.state[param]) == ["exp_avg", "exp_avg_sq", "step"]
     assert (optimizer.param_groups[1]["step"], type(optimizer.param_groups[1]["step"])) == (1, int)
 
 
