@@ -16,6 +16,7 @@ MOVED: dict[str, dict[str, str]] = {
     "apogee.nn.dense": {name: f"apex.fused_dense:{name}" for name in ("FusedDense", "FusedDenseGeluDense")},
     "apogee.nn.group_norm": {"GroupNorm": "apex.contrib.group_norm:GroupNorm"},
     "apogee.nn.mlp": {"MLP": "apogee.nn:MLP"},
+    "apogee.ops": {},
     "apogee.ops.dense": {"dense_gelu_dense": "apogee._ops.dense:dense_gelu_dense"},
     "apogee.ops.group_norm": {"group_norm": "apogee._ops.group_norm:normalize"},
     "apogee.ops.mlp": {"mlp_function": "apogee._ops.dense:mlp_function"},

@@ -162,7 +162,7 @@ def test_it_compiles_in_one_graph(kernels, monkeypatch, sample, target):
     inputs, compiled = tiny(sample, kernels), torch.compile(sample.ours, backend=compiler, fullgraph=True)
     for got, want in zip(outcome(compiled, inputs), outcome(sample.ours, inputs)):
         assert_rounded(got, exact(want), operations=64)
-    assert target == "portable" or ["ops.apogee" in code for code in graphs] == [True, True]
+    assert target == "portable" or ["ops.apogee" in code for code in graphs] == [sample.is_registered] * 2
 
 
 @every_sample
