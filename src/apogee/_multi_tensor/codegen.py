@@ -180,7 +180,7 @@ def _statement(node: Node) -> str:
     if isinstance(node.kind, Operation):
         value = node.kind.cuda.format(*map(_element, node.operands))
     elif node.kind is Source.LOAD:
-        value = f"widen<Real>(loaded.column{node.detail}.items[i])"
+        value = f"widen<Real>(loaded.column{node.detail}, i)"
     elif node.kind is Source.NOISE:
         kind, value = "unsigned", f"mix(key{node.number} + (unsigned)at.start + i)"
     else:

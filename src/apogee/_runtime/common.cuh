@@ -101,29 +101,36 @@ struct Chunk<T, COUNT, false> {
   DEVICE void store(T* to) const { UNROLLED for (int i = 0; i < COUNT; ++i) to[i] = items[i]; }
 };
 
+template <class Real, class T, int COUNT, bool WIDE>
+DEVICE Real widen(const Chunk<T, COUNT, WIDE>& chunk, int i) { return widen<Real>(chunk.items[i]); }
+
+// One instruction, where the compiler would take two for an upper half.
+template <class Real, int COUNT>
+DEVICE Real widen(const Chunk<bfloat16, COUNT, true>& chunk, int i) {
+  const unsigned word = chunk.words[i / 8][i % 8 / 2];
+  return __uint_as_float(i % 2 ? word & 0xffff0000u : word << 16);
+}
+
 template <class T, int COUNT, class Real>
 DEVICE void widen_into(Real (&values)[COUNT], const Chunk<T, COUNT>& chunk) {
-  UNROLLED for (int i = 0; i < COUNT; ++i) values[i] = widen<Real>(chunk.items[i]);
+  UNROLLED for (int i = 0; i < COUNT; ++i) values[i] = widen<Real>(chunk, i);
 }
 
-// One instruction for each, where the compiler would take two for an upper half.
-DEVICE void widen_into(float (&values)[8], const Chunk<bfloat16, 8>& chunk) {
-  UNROLLED for (int i = 0; i < 8; ++i) {
-    values[i] = __uint_as_float(i % 2 ? chunk.words[0][i / 2] & 0xffff0000u : chunk.words[0][i / 2] << 16);
-  }
-}
-
-template <class T, int COUNT, class Real>
-DEVICE void narrow_into(Chunk<T, COUNT>& chunk, const Real (&values)[COUNT]) {
+template <class T, int COUNT, bool WIDE, class Real>
+DEVICE void narrow_into(Chunk<T, COUNT, WIDE>& chunk, const Real (&values)[COUNT]) {
   UNROLLED for (int i = 0; i < COUNT; ++i) chunk.items[i] = narrow<T>(values[i]);
 }
 
 #ifdef HAS_BFLOAT16_CVT  // two at a time, and not on the unit that the exponentials need
-DEVICE void narrow_into(Chunk<float16, 8>& chunk, const float (&values)[8]) {
-  UNROLLED for (int i = 0; i < 4; ++i) chunk.words[0][i] = halves_of_floats(values[2 * i], values[2 * i + 1]);
+template <int COUNT>
+DEVICE void narrow_into(Chunk<float16, COUNT, true>& chunk, const float (&values)[COUNT]) {
+  UNROLLED for (int i = 0; i < COUNT; i += 2) chunk.words[i / 8][i % 8 / 2] = halves_of_floats(values[i], values[i + 1]);
 }
-DEVICE void narrow_into(Chunk<bfloat16, 8>& chunk, const float (&values)[8]) {
-  UNROLLED for (int i = 0; i < 4; ++i) chunk.words[0][i] = bfloat16s_of_floats(values[2 * i], values[2 * i + 1]);
+template <int COUNT>
+DEVICE void narrow_into(Chunk<bfloat16, COUNT, true>& chunk, const float (&values)[COUNT]) {
+  UNROLLED for (int i = 0; i < COUNT; i += 2) {
+    chunk.words[i / 8][i % 8 / 2] = bfloat16s_of_floats(values[i], values[i + 1]);
+  }
 }
 #endif
 

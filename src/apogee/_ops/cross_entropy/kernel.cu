@@ -31,20 +31,18 @@ struct Scores {
   Real inner, cap;
 
   DEVICE Scores(const Arguments& a) : inner(CAPPED ? a.scale / a.cap : a.scale), cap(a.cap) {}
-  DEVICE Real unit(Logit logit) const { return tanh(widen<Real>(logit) * inner); }
-  DEVICE Real of(Logit logit) const {
-    return CAPPED ? cap * unit(logit) : SCALED ? widen<Real>(logit) * inner : widen<Real>(logit);
-  }
+  DEVICE Real unit(Real logit) const { return tanh(logit * inner); }
+  DEVICE Real of(Real logit) const { return CAPPED ? cap * unit(logit) : SCALED ? logit * inner : logit; }
 };
 
 // A thread's running maximum, the mass relative to it, and the sum of the scores. A NaN reaches the mass.
 struct Running {
   Real peak = lowest<Real>(), mass = 0, total = 0;
 
-  template <int COUNT>
-  DEVICE void absorb(const Scores& scores, const Logit (&logits)[COUNT]) {
+  template <int COUNT, bool WIDE>
+  DEVICE void absorb(const Scores& scores, const Chunk<Logit, COUNT, WIDE>& logits) {
     Real values[COUNT], highest = peak;
-    UNROLLED for (int i = 0; i < COUNT; ++i) highest = fmax(highest, values[i] = scores.of(logits[i]));
+    UNROLLED for (int i = 0; i < COUNT; ++i) highest = fmax(highest, values[i] = scores.of(widen<Real>(logits, i)));
     mass *= exponential(peak - highest), peak = highest;
     UNROLLED for (int i = 0; i < COUNT; ++i) mass += exponential(values[i] - peak);
     if (SMOOTHS) UNROLLED for (int i = 0; i < COUNT; ++i) total += values[i];
@@ -64,11 +62,12 @@ DEVICE LogSum measure(const Arguments& a, const Logit* row, const Scores& scores
       if (first + k * THREADS < cut.chunks) chunks[k].load(row + cut.head + (first + k * THREADS) * VECTOR);
     }
     UNROLLED for (int k = 0; k < LOADS; ++k) {
-      if (first + k * THREADS < cut.chunks) running.absorb(scores, chunks[k].items);
+      if (first + k * THREADS < cut.chunks) running.absorb(scores, chunks[k]);
     }
   }
   ROLLED for (int end = threadIdx.x; end < cut.ends; end += THREADS) {
-    const Logit one[1] = {row[cut.end_column(end)]};
+    Chunk<Logit, 1, false> one;
+    one.load(row + cut.end_column(end));
     running.absorb(scores, one);
   }
   Real peak[1] = {running.peak};
@@ -85,10 +84,10 @@ struct Slopes {
   Real factor, on_label, off_label;
   bool unused;
 
-  DEVICE Logit of(Logit logit, bool is_label) const {
+  DEVICE Real of(Real logit, bool is_label) const {
     Real slope = exponential((scores.of(logit) - sum.peak) - sum.log_mass) - (is_label ? on_label : off_label);
     if (CAPPED) slope *= 1 - scores.unit(logit) * scores.unit(logit);
-    return narrow<Logit>(slope * factor);
+    return slope * factor;
   }
 };
 
@@ -109,19 +108,21 @@ DEVICE void differentiate(const Arguments& a, const Logit* row, Logit* out, cons
       if (first + k * THREADS >= cut.chunks) continue;
       const int column = cut.head + (first + k * THREADS) * VECTOR;
       Chunk<Logit, VECTOR> result = {};
-      if (!slopes.unused) UNROLLED for (int i = 0; i < VECTOR; ++i) {
-        result.items[i] = slopes.of(chunks[k].items[i], label - column == i);
+      if (!slopes.unused) {
+        Real values[VECTOR];
+        UNROLLED for (int i = 0; i < VECTOR; ++i) values[i] = slopes.of(widen<Real>(chunks[k], i), label - column == i);
+        narrow_into(result, values);
       }
       result.store(out + column);
     }
   }
   ROLLED for (int end = threadIdx.x; tile == 0 && end < cut.ends; end += THREADS) {
     const int column = cut.end_column(end);
-    out[column] = slopes.unused ? Logit() : slopes.of(row[column], column == label);
+    out[column] = narrow<Logit>(slopes.unused ? 0 : slopes.of(widen<Real>(row[column]), column == label));
   }
 }
 
-KERNEL(THREADS) cross_entropy(const Arguments a) {
+PACKED_KERNEL(THREADS, RESIDENT) cross_entropy(const Arguments a) {
   const unsigned tiles = MEASURES ? 1 : a.tiles;
   const int64 index = blockIdx.x / tiles, label = a.labels[index];
   const Logit* row = a.logits + index * a.stride;
@@ -130,7 +131,7 @@ KERNEL(THREADS) cross_entropy(const Arguments a) {
   const Scores scores(a);
   LogSum sum = {0, 0};
   if (MEASURES) {
-    const Real chosen = is_valid ? scores.of(row[label]) : nan;
+    const Real chosen = is_valid ? scores.of(widen<Real>(row[label])) : nan;
     Real mean = 0;
     if (!unused) sum = measure(a, row, scores, mean);
     const Real loss = sum.log_mass + (1 - smoothing) * (sum.peak - chosen) + (SMOOTHS ? smoothing * (sum.peak - mean) : 0);

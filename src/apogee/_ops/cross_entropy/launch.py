@@ -36,6 +36,7 @@ def _launcher(
     shift = (layout.stride - width) * logits.element_size()
     header = variant(
         Real=real_of(logits), Logit=logits.dtype, THREADS=threads, MEASURES=measures, DIFFERENTIATES=differentiates,
+        RESIDENT=1 if cap or logits.dtype is torch.float64 else min(1024 // threads, 16),
         SMOOTHS=measures and smoothing != 0, SCALED=scale != 1, CAPPED=cap != 0,
         ALIGNED_ALIKE=measures or layout.copies or (is_aligned(logits) and shift % ACCESS_BYTES == 0),
     )  # fmt: skip

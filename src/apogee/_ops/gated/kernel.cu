@@ -22,7 +22,7 @@ struct Activation {
       share = (Real)0.5 + (Real)0.5 * erf(x * (Real)0.7071067811865476);
       rise = exponential(x * x * (Real)-0.5) * (Real)0.3989422804014327;
     } else {
-      share = quotient((Real)1, 1 + exponential(ACTIVATION == SILU ? -x : -x * (linear + cubic * x * x)));
+      share = logistic(ACTIVATION == SILU ? x : x * (linear + cubic * x * x));
       rise = share * (1 - share) * (ACTIVATION == SILU ? 1 : linear + 3 * cubic * x * x);
     }
   }
@@ -42,19 +42,19 @@ KERNEL(THREADS) gated(const Arguments a) {
     if (BACKWARD) dy[part].read(a.dy + offset(a, first + part * THREADS, a.dy_stride));
   }
   EACH_PART {
-    Chunk<T, VECTOR> y, dgate, dup;
+    Real y[VECTOR], dgate[VECTOR], dup[VECTOR];
     UNROLLED for (int i = 0; i < VECTOR; ++i) {
-      const Real x = widen<Real>(gate[part].items[i]), factor = widen<Real>(up[part].items[i]);
-      const Real grad = BACKWARD ? widen<Real>(dy[part].items[i]) : 0;
+      const Real x = widen<Real>(gate[part], i), factor = widen<Real>(up[part], i);
+      const Real grad = BACKWARD ? widen<Real>(dy[part], i) : 0;
       const Activation at(x);
-      y.items[i] = narrow<T>(x * at.share * factor);
-      dgate.items[i] = narrow<T>((at.share + x * at.rise) * factor * grad);
-      dup.items[i] = narrow<T>(x * at.share * grad);
+      y[i] = x * at.share * factor;
+      dgate[i] = (at.share + x * at.rise) * factor * grad;
+      dup[i] = x * at.share * grad;
     }
-    if (STORES_OUTPUT) y.store(a.y + (int64)(first + part * THREADS) * VECTOR);
+    if (STORES_OUTPUT) store_narrowed(a.y + (int64)(first + part * THREADS) * VECTOR, y);
     if (BACKWARD) {
-      dgate.store(a.dgate + offset(a, first + part * THREADS, a.gradient_stride));
-      dup.store(a.dup + a.up_offset + offset(a, first + part * THREADS, a.gradient_stride));
+      store_narrowed(a.dgate + offset(a, first + part * THREADS, a.gradient_stride), dgate);
+      store_narrowed(a.dup + a.up_offset + offset(a, first + part * THREADS, a.gradient_stride), dup);
     }
   }
 }

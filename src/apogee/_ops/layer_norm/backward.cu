@@ -34,10 +34,10 @@ struct Terms {
     if (FROM_OUTPUT && HAS_BIAS) bias.read(a.bias + column);
     const Real least = a.least_divisor;
     EACH {
-      Real weight = HAS_WEIGHT ? widen<Real>(weights.items[i]) : 1, value = widen<Real>(saved.items[i]);
+      Real weight = HAS_WEIGHT ? widen<Real>(weights, i) : 1, value = widen<Real>(saved, i);
       if (PLUS_ONE) weight += 1;
-      scaled[i] = widen<Real>(dy.items[i]) * weight;
-      if (FROM_OUTPUT && HAS_BIAS) value -= widen<Real>(bias.items[i]);
+      scaled[i] = widen<Real>(dy, i) * weight;
+      if (FROM_OUTPUT && HAS_BIAS) value -= widen<Real>(bias, i);
       if (FROM_OUTPUT && HAS_WEIGHT) value = quotient(value, fabs(weight) >= least ? weight : weight < 0 ? -least : least);
       normal[i] = FROM_OUTPUT ? value : (value - mean) * invvar;
     }
@@ -62,11 +62,7 @@ DEVICE void store_sums(Real (&sums)[PARTS][VECTOR], const Share& columns, Real* 
       }
     }
   }
-  if (threadIdx.x < TEAM) EACH_PART {
-    Chunk<Real, VECTOR> chunk;
-    EACH chunk.items[i] = sums[part][i];
-    chunk.store(row + columns.first + Share::offset(part));
-  }
+  if (threadIdx.x < TEAM) EACH_PART store_narrowed(row + columns.first + Share::offset(part), sums[part]);
 }
 
 PACKED_KERNEL(THREADS, RESIDENT) differentiate(const Arguments a) {
@@ -111,13 +107,13 @@ PACKED_KERNEL(THREADS, RESIDENT) differentiate(const Arguments a) {
     EACH_PART if (present && applies) {
       dy[part].repack(), saved[part].repack();
       const Terms terms(a, columns.first + Share::offset(part), dy[part], saved[part], mean, invvar);
-      Chunk<Dx, VECTOR> dx;
+      Real dx[VECTOR];
       EACH {
-        dx.items[i] = narrow<Dx>((terms.scaled[i] - level - terms.normal[i] * along) * invvar);
-        if (SUMS_WEIGHT) dweight[part][i] += widen<Real>(dy[part].items[i]) * terms.normal[i];
-        if (SUMS_BIAS) dbias[part][i] += widen<Real>(dy[part].items[i]);
+        dx[i] = (terms.scaled[i] - level - terms.normal[i] * along) * invvar;
+        if (SUMS_WEIGHT) dweight[part][i] += widen<Real>(dy[part], i) * terms.normal[i];
+        if (SUMS_BIAS) dbias[part][i] += widen<Real>(dy[part], i);
       }
-      dx.store(a.dx + row * a.width + columns.first + Share::offset(part));
+      store_narrowed(a.dx + row * a.width + columns.first + Share::offset(part), dx);
     }
   }
 

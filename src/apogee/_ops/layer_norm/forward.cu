@@ -28,7 +28,9 @@ struct Moments {
     mean = guess + correction;
     squares = maximum<Real>(sums[1] - correction * sums[0], 0);
   }
-  DEVICE Real invvar(const Arguments& a) const { return 1 / sqrt(squares / (Real)a.width + (Real)a.eps); }
+  DEVICE Real invvar(const Arguments& a) const {
+    return quotient((Real)1, root(quotient(squares, (Real)a.width) + (Real)a.eps));
+  }
 };
 
 PACKED_KERNEL(THREADS, RESIDENT) normalize(const Arguments a) {
@@ -48,19 +50,16 @@ PACKED_KERNEL(THREADS, RESIDENT) normalize(const Arguments a) {
     const Real count = rest < Share::SLICE ? rest : Share::SLICE;
     Real total[1] = {}, sums[2] = {};
     if (RMS) {
-      EACH_PART EACH total[0] += widen<Real>(x[part].items[i]) * widen<Real>(x[part].items[i]);
+      EACH_PART EACH total[0] += widen<Real>(x[part], i) * widen<Real>(x[part], i);
       team_fold<Sum, TEAM>(total, 0);
       sums[1] = total[0];
     } else {
-      EACH_PART EACH total[0] += widen<Real>(x[part].items[i]);
+      EACH_PART EACH total[0] += widen<Real>(x[part], i);
       team_fold<Sum, TEAM>(total, 0);
       mean = quotient(total[0], count);
-      EACH_PART {
-        x[part].repack();
-        EACH {
-          const Real deviation = widen<Real>(x[part].items[i]) - mean;
-          sums[0] += deviation, sums[1] += deviation * deviation;
-        }
+      EACH_PART EACH {
+        const Real deviation = widen<Real>(x[part], i) - mean;
+        sums[0] += deviation, sums[1] += deviation * deviation;
       }
       team_fold<Sum, TEAM>(sums, 1);
     }
@@ -77,17 +76,16 @@ PACKED_KERNEL(THREADS, RESIDENT) normalize(const Arguments a) {
     const int64 column = columns.first + Share::offset(part);
     Chunk<Weight, VECTOR> weight;
     Chunk<Bias, VECTOR> bias;
-    Chunk<Y, VECTOR> y;
+    Real y[VECTOR];
     if (HAS_WEIGHT) weight.read(a.weight + column);
     if (HAS_BIAS) bias.read(a.bias + column);
-    x[part].repack();
     EACH {
-      Real value = (widen<Real>(x[part].items[i]) - mean) * invvar;
-      if (HAS_WEIGHT) value *= PLUS_ONE ? widen<Real>(weight.items[i]) + 1 : widen<Real>(weight.items[i]);
-      if (HAS_BIAS) value += widen<Real>(bias.items[i]);
-      y.items[i] = narrow<Y>(value);
+      Real value = (widen<Real>(x[part], i) - mean) * invvar;
+      if (HAS_WEIGHT) value *= PLUS_ONE ? widen<Real>(weight, i) + 1 : widen<Real>(weight, i);
+      if (HAS_BIAS) value += widen<Real>(bias, i);
+      y[i] = value;
     }
-    y.store(a.y + row * a.width + column);
+    store_narrowed(a.y + row * a.width + column, y);
   }
 }
 

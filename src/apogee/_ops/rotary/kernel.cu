@@ -62,12 +62,14 @@ KERNEL(THREADS) rotate(const Arguments a) {
       cos[half].read(a.cos + row * a.cos_strides[0] + inner * a.cos_strides[1] + column + half * HALF);
       sin[half].read(a.sin + row * a.sin_strides[0] + inner * a.sin_strides[1] + column + half * HALF);
     }
-    EACH_HEAD EACH {
-      const Real u = widen<Real>(halves[k][0].items[i]), v = widen<Real>(halves[k][1].items[i]);
-      const Real to_u = widen<Real>(sin[ADJOINT].items[i]) * (ADJOINT ? v : -v);
-      const Real to_v = widen<Real>(sin[!ADJOINT].items[i]) * (ADJOINT ? -u : u);
-      halves[k][0].items[i] = narrow<T>(is_listed ? u * widen<Real>(cos[0].items[i]) + to_u : not_a_number<Real>());
-      halves[k][1].items[i] = narrow<T>(is_listed ? v * widen<Real>(cos[1].items[i]) + to_v : not_a_number<Real>());
+    EACH_HEAD {
+      Real turned[2][VECTOR];
+      EACH {
+        const Real u = is_listed ? widen<Real>(halves[k][0], i) : not_a_number<Real>(), v = widen<Real>(halves[k][1], i);
+        turned[0][i] = u * widen<Real>(cos[0], i) + widen<Real>(sin[ADJOINT], i) * (ADJOINT ? v : -v);
+        turned[1][i] = v * widen<Real>(cos[1], i) + widen<Real>(sin[!ADJOINT], i) * (ADJOINT ? -u : u);
+      }
+      narrow_into(halves[k][0], turned[0]), narrow_into(halves[k][1], turned[1]);
     }
   }
   EACH_HEAD {
