@@ -18,11 +18,10 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 # name: (device, APOGEE_BACKEND)
-TARGETS = {"portable": ("cpu", "portable")}
 if HAS_GPU:
-    TARGETS["gpu_portable"] = ("cuda", "portable")
-else:
-    TARGETS["portable_unread"] = ("cpu", "portable")  # as on a GPU, flags and scalars are never read by the host
+    TARGETS = {"gpu_portable": ("cuda", "portable")}
+else:  # In the second, as on a GPU, flags and scalars are never read by the host.
+    TARGETS = {"portable": ("cpu", "portable"), "portable_unread": ("cpu", "portable")}
 if HAS_GPU or emulator.COMPILER:
     TARGETS["gpu" if HAS_GPU else "emulated"] = ("cuda" if HAS_GPU else "cpu", "kernels")
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import apogee
-from support.compare import BF16, F32, F64, assert_rounded, assert_same, exact, name_of
+from support.compare import BF16, F32, F64, assert_rounded, assert_same, exact
 from support.machine import needs_torch
 from support.norms import filled, results
 
@@ -120,7 +120,7 @@ def test_a_look_alike_is_skipped_with_the_reason(name):
     assert "1 x *" in str(report) and "skipped: it computes something else" in str(report)
 
 
-@pytest.mark.parametrize("formula, dtype", [(like_llama, F32), (like_gemma, BF16)], ids=name_of)
+@pytest.mark.parametrize("formula, dtype", [(like_llama, F32), (like_gemma, BF16)])
 def test_a_norm_keeps_its_dtype_and_follows_later_changes(device, formula, dtype):
     norm, x = Norm(formula).to(device), torch.randn(3, 16, device=device)
     apogee.patch(norm)

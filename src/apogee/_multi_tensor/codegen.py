@@ -55,6 +55,7 @@ class Variant:
         program = self._program
         sizes = f"{len(self.columns)}, {len(program.inputs)}, {len(self.wide)}, {len(self.narrow)}"
         term = next((kind.dtype for kind in program.inputs if kind.summed), torch.float32)
+        skips_alike = not (program.totals or self.prepares or any(kind.per_row for kind in program.inputs))
         lines = [
             f"typedef {C_TYPES[program.real]} Real;",
             f"typedef {C_TYPES[term]} Term;",
@@ -62,6 +63,7 @@ class Variant:
             f"typedef ArgumentsOf<Real, {sizes}> Arguments;",
             f"constexpr int THREADS = {shape.threads}, WIDTH = {self.width}, UNROLL = {shape.unroll};",
             f"constexpr int TOTALS = {program.totals};",
+            f"constexpr bool ROWS_SKIP_ALIKE = {int(skips_alike)};",
             "DEVICE void prepare(const Arguments& arguments, int entry, int64 row, double sum) {",
             *self._prepare(),
             "}",

@@ -96,7 +96,12 @@ struct Place {
       const int factor = mix(threadIdx.x % WARP * WIDTH + i + 1) | 1;
       if (holds(i)) sum += (int64)(int)__float_as_uint((float)values[i]) * factor;
     }
+#ifdef HAS_WARP_SUM  // in three pieces, whose sums over a warp fit 32 bits
+    const uint64 low = warp_sum(sum & 0x7ffffff), middle = warp_sum(sum >> 27 & 0x7ffffff), high = warp_sum(sum >> 54);
+    return low + (middle << 27) + (high << 54);
+#else
     return warp_fold<Sum>(sum);
+#endif
   }
 
   DEVICE void remember(int64* fingerprints, int64 fingerprint) const {

@@ -24,6 +24,7 @@ DEVICE int find_entry(const Arguments& arguments) {
 }
 
 KERNEL(THREADS) map(const Arguments arguments) {
+  if (ROWS_SKIP_ALIKE && Job(arguments, 0, 0).skipped) return;
   const int entry = find_entry(arguments);
   const int64* sizes = arguments.table + arguments.count + 1;
   const Job job(arguments, entry, __ldg(sizes + arguments.count + entry));

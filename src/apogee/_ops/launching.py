@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import struct
-from typing import Any, Callable, Iterable, NamedTuple
+from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
+from apogee._runtime import versions
 from apogee._runtime.gpu import C_TYPES, Gpu, Source
 from apogee._runtime.streams import stream_handle
 from apogee._runtime.tensors import compute_dtype, width_of
@@ -40,6 +42,27 @@ def launcher(
         launch(blocks, threads, stream_handle(device), struct.pack(f"{len(addresses)}Q", *addresses) + tail)
 
     return run
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> list[int]:
+    """`order` lists the dimensions from the outermost in memory."""
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(range(len(shape)) if order is None else order):
+        strides[dim], step = step, step * max(shape[dim], 1)
+    return strides
+
+
+def allocator(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, strides: Sequence[int] | None = None
+) -> Callable[[], Tensor]:
+    """Makes empty tensors, which are contiguous unless `strides` are given."""
+    sizes = tuple(map(int, shape))
+    steps = tuple(dense_strides(sizes) if strides is None else strides)
+    usual = functools.partial(torch.empty_strided, sizes, steps, dtype=dtype, device=device)
+    quick, index = versions.EMPTY_ON_CURRENT_GPU, device.index
+    if quick is None or device.type != "cuda":
+        return usual
+    return lambda: quick(sizes, steps, dtype) if versions.current_gpu() == index else usual()
 
 
 def real_of(*tensors: Tensor | None) -> torch.dtype:

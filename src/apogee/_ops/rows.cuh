@@ -18,9 +18,15 @@ DEVICE void team_fold(Real (&values)[COUNT], int turn) {
     }
     __syncthreads();
     UNROLLED for (int i = 0; i < COUNT; ++i) {
-      values[i] = of_warps[turn & 1][i][threadIdx.x % WARPS];
-      UNROLLED for (int distance = WARPS / 2; distance > 0; distance /= 2) {
-        values[i] = Fold::of(values[i], __shfl_xor_sync(ALL_LANES, values[i], distance));
+      const Real* results = of_warps[turn & 1][i];
+      if (WARPS <= 4 || WARPS & (WARPS - 1)) {
+        values[i] = results[0];
+        UNROLLED for (int warp = 1; warp < WARPS; ++warp) values[i] = Fold::of(values[i], results[warp]);
+      } else {
+        values[i] = results[threadIdx.x % WARPS];
+        UNROLLED for (int distance = WARPS / 2; distance > 0; distance /= 2) {
+          values[i] = Fold::of(values[i], __shfl_xor_sync(ALL_LANES, values[i], distance));
+        }
       }
     }
   }

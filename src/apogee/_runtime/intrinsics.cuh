@@ -66,6 +66,12 @@ DEVICE unsigned short bfloat16_of_float(float value) {
   return bits;
 }
 
+#define HAS_WARP_SUM
+DEVICE unsigned warp_sum(unsigned value) {
+  asm volatile("redux.sync.add.u32 %0, %0, 0xffffffff;" : "+r"(value));
+  return value;
+}
+
 DEVICE unsigned halves_of_floats(float first, float second) {
   unsigned word;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));

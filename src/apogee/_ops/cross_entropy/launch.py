@@ -21,7 +21,7 @@ def threads_for(chunks: int, measures: bool, differentiates: bool) -> int:
         return 32
     if measures and differentiates and chunks > 4096:
         return 1024
-    return 128 if measures and chunks <= 8192 else 256
+    return 64 if not measures else 128 if chunks <= 4096 else 256
 
 
 def _launcher(
@@ -58,9 +58,9 @@ def plan_forward(gpu: Gpu, logits: Tensor, labels: Tensor, *options: Any) -> Run
         log_sums = torch.empty(rows, 2, dtype=real, device=device)
         if reduction == MEAN:
             terms = torch.empty(2, rows, dtype=real, device=device)
-            launch(logits, labels, terms, terms[1], log_sums, None, None, None)
-            total, count = terms.sum(1, dtype=real).unbind()
-            return total / count, log_sums, count.clone()
+            launch(logits, labels, terms[1], terms, log_sums, None, None, None)
+            count, total = terms.sum(1, dtype=real).unbind()
+            return total / count, log_sums, count
         losses = torch.empty(rows, dtype=real, device=device)
         launch(logits, labels, losses, None, log_sums, None, None, None)
         return losses if reduction == NONE else losses.sum(dtype=real), log_sums, None

@@ -10,7 +10,17 @@ from torch import Tensor
 
 from apogee._ops.column_sums import plan_column_sums
 from apogee._ops.dense.reference import GELU_CUBIC, GELU_LINEAR
-from apogee._ops.launching import WARP, dense_copy, divide_up, launcher, needs_copy, power_of_two, variant, vector_width
+from apogee._ops.launching import (
+    WARP,
+    allocator,
+    dense_copy,
+    divide_up,
+    launcher,
+    needs_copy,
+    power_of_two,
+    variant,
+    vector_width,
+)
 from apogee._runtime.gpu import Gpu, Source
 from apogee._runtime.tensors import compute_dtype, width_of
 
@@ -45,12 +55,13 @@ def plan_gradients(
     numbers = (rows, width, workers, GELU_LINEAR, GELU_CUBIC)
     differentiate = launcher(gpu, device, source, "differentiate", strips * workers, shape.threads, *numbers)
     add_up = plan_column_sums(gpu, device, real, workers, width, dtype) if workers > 1 else None
+    new_dbias, new_partials = allocator([width], dtype, device), allocator([workers, width], real, device)
 
     def run(grad: Tensor, kept: Tensor, overwrites: bool) -> tuple[Tensor, Tensor]:
         if not overwrites and needs_copy(grad):
             grad, overwrites = dense_copy(grad), True
-        out, dbias = grad if overwrites else torch.empty_like(grad), grad.new_empty(width)
-        partials = None if add_up is None else torch.empty(workers * width, dtype=real, device=device)
+        out, dbias = grad if overwrites else torch.empty_like(grad), new_dbias()
+        partials = None if add_up is None else new_partials()
         differentiate(grad, dense_copy(kept) if needs_copy(kept) else kept, out, dbias, partials)
         if add_up is not None:
             add_up(partials, dbias, None)

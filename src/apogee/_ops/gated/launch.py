@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Callable
 
 import torch
 from torch import Tensor
 
 from apogee._ops.define import Results, Run
-from apogee._ops.launching import copying, divide_up, launcher, real_of, rows_of, variant, vector_width
+from apogee._ops.launching import allocator, copying, divide_up, launcher, real_of, rows_of, variant, vector_width
 from apogee._runtime.gpu import Gpu, Source
 
-
-def shape_for(is_backward: bool) -> tuple[int, int]:
-    """The threads of a block, and each one's accesses of each operand."""
-    return (256, 1) if is_backward else (256, 2)
+_THREADS, _PARTS = 128, 2  # the latter is each thread's accesses of each operand
 
 
 def _launcher(
@@ -30,16 +27,14 @@ def _launcher(
     strides, count = [*(layout.stride for layout in layouts), whole], gate.numel() // whole * width
     has_rows = set(strides) != {width}
     vector = vector_width([gate.dtype], *([width, *strides] if has_rows else [count]))
-    threads, parts = shape_for(dy is not None)
     header = variant(
         Real=real_of(gate), T=gate.dtype, Counter=torch.int32 if count // vector < 2**30 else torch.int64,
-        VECTOR=vector, THREADS=threads, PARTS=parts, ACTIVATION=activation, HAS_ROWS=has_rows,
+        VECTOR=vector, THREADS=_THREADS, PARTS=_PARTS, ACTIVATION=activation, HAS_ROWS=has_rows,
         BACKWARD=dy is not None, STORES_OUTPUT=stores_output,
     )  # fmt: skip
-    launch = launcher(
-        gpu, gate.device, Source("_ops/gated/kernel.cu", header), "gated", divide_up(count // vector, threads * parts),
-        threads, count // vector, width // vector, *strides, width if up is None else 0,
-    )  # fmt: skip
+    source, blocks = Source("_ops/gated/kernel.cu", header), divide_up(count // vector, _THREADS * _PARTS)
+    numbers = (count // vector, width // vector, *strides, width if up is None else 0)
+    launch = launcher(gpu, gate.device, source, "gated", blocks, _THREADS, *numbers)
     return (
         launch,
         (*gate.shape[:-1], width),
@@ -49,10 +44,10 @@ def _launcher(
 
 def plan_forward(gpu: Gpu, gate: Tensor, up: Tensor | None, activation: int) -> Run:
     launch, shape, copies = _launcher(gpu, None, gate, up, activation, True)
-    like: dict[str, Any] = dict(dtype=gate.dtype, device=gate.device)
+    new_y = allocator(shape, gate.dtype, gate.device)
 
     def run(gate: Tensor, up: Tensor | None) -> Results:
-        y = torch.empty(shape, **like)
+        y = new_y()
         launch(gate, gate if up is None else up, None, y, None, None)
         return (y,)
 
@@ -61,12 +56,11 @@ def plan_forward(gpu: Gpu, gate: Tensor, up: Tensor | None, activation: int) -> 
 
 def plan_backward(gpu: Gpu, dy: Tensor, gate: Tensor, up: Tensor | None, activation: int, recomputes: bool) -> Run:
     launch, shape, copies = _launcher(gpu, dy, gate, up, activation, recomputes)
-    gate_shape = gate.shape
-    like: dict[str, Any] = dict(dtype=gate.dtype, device=gate.device)
+    new_y, new_gradient = (allocator(each, gate.dtype, gate.device) for each in (shape, gate.shape))
 
     def run(dy: Tensor, gate: Tensor, up: Tensor | None) -> Results:
-        dgate, y = torch.empty(gate_shape, **like), torch.empty(shape, **like) if recomputes else None
-        dup = None if up is None else torch.empty_like(dgate)
+        dgate, y = new_gradient(), new_y() if recomputes else None
+        dup = None if up is None else new_gradient()
         launch(gate, gate if up is None else up, dy, y, dgate, dgate if dup is None else dup)
         return dgate, dup, y
 

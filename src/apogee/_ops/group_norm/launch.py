@@ -11,6 +11,7 @@ from apogee._ops.define import Results, Run
 from apogee._ops.group_norm.reference import is_channels_last
 from apogee._ops.launching import (
     WARP,
+    allocator,
     copying,
     divide_up,
     dtype_of,
@@ -105,10 +106,11 @@ def plan_forward(gpu: Gpu, x: Tensor, weight: Any, bias: Any, groups: int, eps: 
         Real=real, Weight=dtype_of(weight), Bias=dtype_of(bias), SILU=silu,
     )  # fmt: skip
 
+    new_stats, new_partials = allocator([count], real, device), allocator([partial_count], real, device)
+
     def run(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Results:
         x = x if arrange is None else arrange(x)
-        y, stats = torch.empty_like(x), torch.empty(count, dtype=real, device=device)
-        partials = stats.new_empty(partial_count)
+        y, stats, partials = torch.empty_like(x), new_stats(), new_partials()
         for each in launches:
             each(x, weight, bias, y, stats, partials)
         return y, stats
@@ -127,11 +129,14 @@ def plan_backward(
     )  # fmt: skip
     scratch, arrange_dy, arrange_x = partial_count + joins * stats.numel(), _arranger(dy, x), _arranger(x, x)
 
+    new_partials = allocator([scratch], real, x.device)
+    new_dweight, new_dbias = (allocator([x.shape[1]], dtype_of(each), x.device) for each in (weight, bias))
+
     def run(dy: Tensor, x: Tensor, weight: Any, bias: Any, stats: Tensor) -> Results:
         dy, x = dy if arrange_dy is None else arrange_dy(dy), x if arrange_x is None else arrange_x(x)
-        dx, partials = torch.empty_like(x), stats.new_empty(scratch)
-        dweight = torch.empty_like(weight) if sums_weight else None
-        dbias = torch.empty_like(bias) if sums_bias else None
+        dx, partials = torch.empty_like(x), new_partials()
+        dweight = new_dweight() if sums_weight else None
+        dbias = new_dbias() if sums_bias else None
         for each in launches:
             each(dy, x, weight, bias, stats, dx, dweight, dbias, partials)
         return dx, dweight, dbias

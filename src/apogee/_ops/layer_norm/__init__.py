@@ -13,7 +13,7 @@ from apogee._ops.layer_norm import aten, launch, reference
 from apogee._runtime import versions
 
 # Below this many elements, the kernels would cost the host more time than they save the GPU.
-SMALL_INPUT = 2**23
+SMALL_INPUT = 2**25
 
 _OPTIONS = "SymInt[] shape, float eps, bool rms, bool plus_one, ScalarType dtype"
 _FORWARD = f"(Tensor x, Tensor? weight, Tensor? bias, {_OPTIONS}, ScalarType input_dtype) -> 3"

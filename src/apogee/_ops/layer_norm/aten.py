@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from apogee._ops.layer_norm import reference
-from apogee._runtime import versions
+from apogee._runtime import backend, versions
 from apogee._runtime.tensors import FLOATS, HALVES
+
+# Torch takes longer over float32, and longer again if a cast must follow, so our kernels lead from fewer elements.
+_MOST_WIDE, _MOST_CAST = 2**24, 2**23
 
 
 def by_torch(
@@ -24,6 +27,13 @@ def by_torch(
     if type(x) is not Tensor or not (dtype is own or (own is torch.float32 and dtype in HALVES)):
         return None
     if not (own in FLOATS and (versions.HAS_FUSED_RMS_NORM or not rms) if on_gpu else not rms and _cpu_takes(own)):
+        return None
+    if (
+        on_gpu
+        and own not in HALVES
+        and x.numel() >= (_MOST_WIDE if dtype is own else _MOST_CAST)
+        and backend.gpu_for(x.device)
+    ):
         return None
     casts = on_gpu and torch.is_autocast_enabled()
     if casts:

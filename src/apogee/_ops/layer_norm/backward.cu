@@ -8,6 +8,7 @@
 
 typedef Columns<TEAM, PARTS, VECTOR> Share;
 constexpr int TEAMS = THREADS / TEAM, JOINERS = 128;
+enum { NOWHERE, IN_CACHE, IN_REGISTERS };  // where the next row is fetched meanwhile
 
 struct Arguments {
   const Dy* dy;
@@ -22,24 +23,40 @@ struct Arguments {
   double least_divisor;
 };
 
-// The normalized input and dy * weight.
+// A thread's share of one row.
+struct Loaded {
+  Chunk<Dy, VECTOR> dy[PARTS];
+  Chunk<Saved, VECTOR> saved[PARTS];
+  Real invvar, mean;
+
+  DEVICE void read(const Arguments& a, const Share& columns, int64 row) {
+    const bool present = row < a.rows;
+    EACH_PART if (present) {
+      dy[part].read(a.dy + row * a.dy_stride + columns.first + Share::offset(part));
+      saved[part].read(a.saved + row * a.saved_stride + columns.first + Share::offset(part));
+    }
+    invvar = present ? __ldg(a.invvar + row) : 0;
+    mean = present && !RMS && !FROM_OUTPUT ? __ldg(a.mean + row) : 0;
+  }
+};
+
+// The normalized input and dy * weight, for one part.
 struct Terms {
   Real normal[VECTOR], scaled[VECTOR];
 
-  DEVICE Terms(const Arguments& a, int64 column, const Chunk<Dy, VECTOR>& dy, const Chunk<Saved, VECTOR>& saved,
-               Real mean, Real invvar) {
-    Chunk<Weight, VECTOR> weights;
+  DEVICE Terms(const Arguments& a, const Share& columns, int part, const Loaded& row, Chunk<Weight, VECTOR> weights) {
     Chunk<Bias, VECTOR> bias;
-    if (HAS_WEIGHT) weights.read(a.weight + column);
-    if (FROM_OUTPUT && HAS_BIAS) bias.read(a.bias + column);
+    if (HAS_WEIGHT && HOLDS_WEIGHT) weights.repack();
+    if (HAS_WEIGHT && !HOLDS_WEIGHT) weights.read(a.weight + columns.first + Share::offset(part));
+    if (FROM_OUTPUT && HAS_BIAS) bias.read(a.bias + columns.first + Share::offset(part));
     const Real least = a.least_divisor;
     EACH {
-      Real weight = HAS_WEIGHT ? widen<Real>(weights, i) : 1, value = widen<Real>(saved, i);
+      Real weight = HAS_WEIGHT ? widen<Real>(weights, i) : 1, value = widen<Real>(row.saved[part], i);
       if (PLUS_ONE) weight += 1;
-      scaled[i] = widen<Real>(dy, i) * weight;
+      scaled[i] = widen<Real>(row.dy[part], i) * weight;
       if (FROM_OUTPUT && HAS_BIAS) value -= widen<Real>(bias, i);
       if (FROM_OUTPUT && HAS_WEIGHT) value = quotient(value, fabs(weight) >= least ? weight : weight < 0 ? -least : least);
-      normal[i] = FROM_OUTPUT ? value : (value - mean) * invvar;
+      normal[i] = FROM_OUTPUT ? value : (value - row.mean) * row.invvar;
     }
   }
 };
@@ -72,28 +89,27 @@ PACKED_KERNEL(THREADS, RESIDENT) differentiate(const Arguments a) {
   const bool measures = !SLICED || a.measures, applies = !SLICED || !a.measures;
   Real dweight[PARTS][VECTOR] = {}, dbias[PARTS][VECTOR] = {};
 
+  Chunk<Weight, VECTOR> weights[PARTS] = {};
+  if (HAS_WEIGHT && HOLDS_WEIGHT) EACH_PART weights[part].read(a.weight + columns.first + Share::offset(part));
+  Loaded now, next;
+  if (AHEAD == IN_REGISTERS) next.read(a, columns, worker * TEAMS + threadIdx.x / TEAM);
+
   int turn = 0;
   ROLLED for (int64 first = worker * TEAMS; first < a.rows; first += step, turn ^= 1) {
     const int64 row = first + threadIdx.x / TEAM;
     const bool present = TEAMS == 1 || row < a.rows;
-    const Dy* dy_row = a.dy + row * a.dy_stride + columns.first;
-    const Saved* saved_row = a.saved + row * a.saved_stride + columns.first;
-    Chunk<Dy, VECTOR> dy[PARTS];
-    Chunk<Saved, VECTOR> saved[PARTS];
-    EACH_PART if (present) dy[part].read(dy_row + Share::offset(part)), saved[part].read(saved_row + Share::offset(part));
-    const Real invvar = present ? __ldg(a.invvar + row) : 0;
-    const Real mean = present && !RMS && !FROM_OUTPUT ? __ldg(a.mean + row) : 0;
-    // The next row comes as far as the cache meanwhile, which takes no registers.
-    EACH_PART if (PREFETCHES && row + step < a.rows) {
-      prefetch(dy_row + step * a.dy_stride + Share::offset(part));
-      prefetch(saved_row + step * a.saved_stride + Share::offset(part));
+    if (AHEAD == IN_REGISTERS) now = next, next.read(a, columns, row + step);
+    else now.read(a, columns, row);
+    EACH_PART if (AHEAD == IN_CACHE && row + step < a.rows) {
+      prefetch(a.dy + (row + step) * a.dy_stride + columns.first + Share::offset(part));
+      prefetch(a.saved + (row + step) * a.saved_stride + columns.first + Share::offset(part));
     }
 
     Real sums[RMS ? 1 : 2] = {};  // of scaled * normal, and of scaled
     Real* slice_sums = a.slice_sums + 2 * row * slices;
     if (measures) {
       EACH_PART if (present) {
-        const Terms terms(a, columns.first + Share::offset(part), dy[part], saved[part], mean, invvar);
+        const Terms terms(a, columns, part, now, weights[part]);
         EACH sums[0] += terms.scaled[i] * terms.normal[i];
         if (!RMS) EACH sums[!RMS] += terms.scaled[i];
       }
@@ -105,13 +121,13 @@ PACKED_KERNEL(THREADS, RESIDENT) differentiate(const Arguments a) {
 
     const Real along = quotient(sums[0], (Real)a.width), level = RMS ? 0 : quotient(sums[!RMS], (Real)a.width);
     EACH_PART if (present && applies) {
-      dy[part].repack(), saved[part].repack();
-      const Terms terms(a, columns.first + Share::offset(part), dy[part], saved[part], mean, invvar);
+      now.dy[part].repack(), now.saved[part].repack();
+      const Terms terms(a, columns, part, now, weights[part]);
       Real dx[VECTOR];
       EACH {
-        dx[i] = (terms.scaled[i] - level - terms.normal[i] * along) * invvar;
-        if (SUMS_WEIGHT) dweight[part][i] += widen<Real>(dy[part], i) * terms.normal[i];
-        if (SUMS_BIAS) dbias[part][i] += widen<Real>(dy[part], i);
+        dx[i] = (terms.scaled[i] - level - terms.normal[i] * along) * now.invvar;
+        if (SUMS_WEIGHT) dweight[part][i] += widen<Real>(now.dy[part], i) * terms.normal[i];
+        if (SUMS_BIAS) dbias[part][i] += widen<Real>(now.dy[part], i);
       }
       store_narrowed(a.dx + row * a.width + columns.first + Share::offset(part), dx);
     }

@@ -11,6 +11,7 @@ from apogee._ops.column_sums import plan_column_sums
 from apogee._ops.define import Results, Run
 from apogee._ops.launching import (
     WARP,
+    allocator,
     copying,
     divide_up,
     dtype_of,
@@ -26,7 +27,7 @@ from apogee._ops.layer_norm.reference import least_divisor, width_of_rows
 from apogee._runtime.gpu import Gpu, Source
 from apogee._runtime.tensors import width_of
 
-_JOINERS = 128  # as in the kernels
+_JOINERS, (NOWHERE, IN_CACHE, IN_REGISTERS) = 128, range(3)  # as in the kernels
 _REGISTERS = 2**16  # of a multiprocessor, on every card
 
 
@@ -34,7 +35,8 @@ class Shape(NamedTuple):
     team: int  # threads for each row, or each slice of one
     parts: int  # accesses of each operand that a thread holds
     registers: int  # that a thread may take
-    prefetches: bool = True
+    ahead: int = IN_CACHE  # where the backward fetches the next row meanwhile
+    holds_weight: bool = False  # from row to row
 
     @property
     def threads(self) -> int:
@@ -43,7 +45,8 @@ class Shape(NamedTuple):
     @property
     def resident(self) -> int:
         """Blocks on each multiprocessor."""
-        return min(_REGISTERS // self.registers, 1024) // self.threads
+        warps = 4 * (_REGISTERS // 4 // (WARP * self.registers))  # each quarter has its own registers
+        return min(WARP * warps, 1024) // self.threads
 
     def constants(self, width: int, vector: int) -> dict[str, Any]:
         sliced = self.team * self.parts * vector < width
@@ -57,25 +60,27 @@ def _registers(vector: int, dtype: torch.dtype) -> int:
     return size // 4 if size >= 8 else vector
 
 
-def _team_for(chunks: int, parts: int) -> tuple[int, int]:
-    team = max(power_of_two(divide_up(chunks, parts)), min(power_of_two(chunks), 8))  # 8 fill a cache line
+def _team_for(chunks: int, parts: int, least: int) -> tuple[int, int]:
+    team = divide_up(chunks, parts)
+    team = divide_up(team, WARP) * WARP if team > WARP else max(power_of_two(team), min(power_of_two(chunks), least))
     return team, divide_up(chunks, team)
 
 
 def forward_shape(chunks: int, is_double: bool) -> Shape:
-    """For a row of `chunks` accesses."""
-    if chunks > (2048 if is_double else 4096):
+    """For a row of `chunks` accesses. Few threads with much work each spend least on the sums."""
+    if chunks > 4096 or (is_double and chunks > 2048):
         return Shape(256, 4, 128 if is_double else 64)
-    return Shape(*_team_for(chunks, 4), 128 if is_double else 64)
+    if chunks > 1024 and not is_double:
+        return Shape(*_team_for(chunks, 8, 4), 128)
+    return Shape(*_team_for(chunks, 4, 4), 128 if is_double else 64)
 
 
 def backward_shape(chunks: int, held: int, is_double: bool) -> Shape:
-    """A thread needs `held` registers for each of its accesses, and about 40 beside them."""
+    """A thread needs `held` registers for each of its accesses, and about 32 beside them."""
     most = min((48 if is_double else 96) // held, 4 if held > 8 else 8)
     if chunks > 512 * most:
         return Shape(256, min(most, 2), 128)
-    team, parts = _team_for(chunks, most if chunks > 512 * min(most, 2) else min(most, 2))
-    return Shape(team, parts, 128)
+    return Shape(*_team_for(chunks, most, 8), 128)
 
 
 def _switches(weight: Tensor | None, bias: Tensor | None, rms: bool, plus_one: bool) -> dict[str, Any]:
@@ -106,9 +111,10 @@ def plan_forward(
     if slices > 1:
         launches[:0] = launch("normalize", blocks, chosen.threads, True), launch("join_slices", rows, _JOINERS, True)
 
+    new_y, new_statistic = allocator(sizes, dtype, device), allocator((rows,), real, device)
+
     def run(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Results:
-        y, invvar = torch.empty(sizes, dtype=dtype, device=device), torch.empty(rows, dtype=real, device=device)
-        mean = None if rms else torch.empty_like(invvar)
+        y, invvar, mean = new_y(), new_statistic(), None if rms else new_statistic()
         partials = invvar.new_empty(2 * blocks) if slices > 1 else None
         for each in launches:
             each(x, weight, bias, y, invvar, mean, partials)
@@ -135,7 +141,7 @@ def plan_backward(
     )
     header = variant(
         Real=real, Dy=dy.dtype, Saved=saved.dtype, Dx=dtype, FROM_OUTPUT=from_output, SUMS_WEIGHT=sums_weight,
-        SUMS_BIAS=sums_bias, PREFETCHES=chosen.prefetches,
+        SUMS_BIAS=sums_bias, AHEAD=chosen.ahead, HOLDS_WEIGHT=chosen.holds_weight,
         **_switches(weight, bias, rms, plus_one), **chosen.constants(width, vector),
     )  # fmt: skip
     source = Source("_ops/layer_norm/backward.cu", header)
@@ -152,14 +158,15 @@ def plan_backward(
         )
     add_up = plan_column_sums(gpu, device, real, workers, width, *summed) if summed else None
 
+    new_dx, new_partials = allocator(sizes, dtype, device), allocator((len(summed), workers, width), real, device)
+    new_sums = [allocator(shape, each, device) for each in summed]
+
     def run(dy: Tensor, saved: Tensor, weight: Any, bias: Any, invvar: Tensor, mean: Tensor | None) -> Results:
-        dx = torch.empty(sizes, dtype=dtype, device=device)
-        partials = torch.empty(len(summed) * workers * width, dtype=real, device=device) if summed else None
+        dx, partials = new_dx(), new_partials() if summed else None
         slice_sums = invvar.new_empty(2 * rows * slices) if slices > 1 else None
         for each in launches:
             each(dy, saved, invvar, mean, weight, bias, dx, partials, slice_sums)
-        dweight = torch.empty_like(weight) if sums_weight else None
-        dbias = torch.empty_like(bias) if sums_bias else None
+        dweight, dbias = new_sums[0]() if sums_weight else None, new_sums[-1]() if sums_bias else None
         if add_up is not None:
             add_up(partials, dweight if sums_weight else dbias, dbias)
         return dx, dweight, dbias

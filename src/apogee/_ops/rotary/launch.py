@@ -8,7 +8,17 @@ import torch
 from torch import Tensor
 
 from apogee._ops.define import Results, Run
-from apogee._ops.launching import copying, divide_up, is_aligned, launcher, real_of, variant, vector_width
+from apogee._ops.launching import (
+    allocator,
+    copying,
+    dense_strides,
+    divide_up,
+    is_aligned,
+    launcher,
+    real_of,
+    variant,
+    vector_width,
+)
 from apogee._ops.rotary import reference
 from apogee._runtime.gpu import Gpu, Source
 
@@ -18,14 +28,7 @@ _NO_TENSOR = (0,) * 7
 
 def shape_for(heads: Sequence[int]) -> tuple[int, int]:
     """How many heads a thread turns with one reading of the tables, and how many lie side by side in a warp."""
-    return (2, 2) if min(heads) >= 4 else (1, 1)
-
-
-def _dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
-    strides, step = [0, 0, 0, 1], shape[3]
-    for dim in reversed(order):
-        strides[dim], step = step, step * shape[dim]
-    return strides
+    return (4, 2) if min(heads) >= 8 else (2, 2) if min(heads) >= 4 else (1, 1)
 
 
 def _copies(tensor: Tensor | None) -> bool:
@@ -33,7 +36,7 @@ def _copies(tensor: Tensor | None) -> bool:
 
 
 def _strides(tensor: Tensor, dims: Sequence[int]) -> list[int]:
-    strides = _dense_strides(tensor.shape, range(3)) if _copies(tensor) else tensor.stride()
+    strides = dense_strides(tensor.shape) if _copies(tensor) else tensor.stride()
     return [0 if tensor.shape[dim] == 1 else strides[dim] for dim in dims]
 
 
@@ -60,18 +63,17 @@ def plan(
         Counter=torch.int32 if threads < 2**31 - _THREADS else torch.int64, FEATURES=features, PARTS=parts, HALF=half,
         VECTOR=vector, HEADS=per_thread, HEAD_LANES=side_by_side, PACKED=bounds is not None, ADJOINT=adjoint,
     )  # fmt: skip
-    layouts = [(each.shape, _dense_strides(each.shape, order)) for each in tensors]
+    layouts = [(each.shape, dense_strides(each.shape, (*order, 3))) for each in tensors]
     described = [(shape[heads], *own, *(out[dim] for dim in dims)) for (shape, out), own in zip(layouts, strides)]
     launch = launcher(
         gpu, first.device, Source("_ops/rotary/kernel.cu", header), "rotate", divide_up(threads, _THREADS), _THREADS,
         *described[0], *(_NO_TENSOR if second is None else described[1]), outer, inner, groups[0], sum(groups),
         *strides[-2][:2], *strides[-1][:2], len(cos), 0 if bounds is None else len(bounds),
     )  # fmt: skip
-    dtype, device = first.dtype, first.device
+    new_results = [allocator(shape, first.dtype, first.device, steps) for shape, steps in layouts]
 
     def run(first: Tensor, second: Tensor | None, *others: Any) -> Results:
-        first_out = torch.empty_strided(*layouts[0], dtype=dtype, device=device)
-        second_out = None if second is None else torch.empty_strided(*layouts[1], dtype=dtype, device=device)
+        first_out, second_out = new_results[0](), None if second is None else new_results[1]()
         launch(first, second, first_out, second_out, *others)
         return first_out, second_out
 
