@@ -8,7 +8,7 @@ import nox
 
 nox.options.default_venv_backend = "uv"  # its environments share one copy of each torch
 nox.options.error_on_missing_interpreters = True
-nox.options.sessions = ["lint", "torch-1.10", "torch-newest"]
+nox.options.sessions = ["lint", "docs", "torch-1.10", "torch-newest"]
 nox.options.download_python = "never"
 
 # pyenv's shims hide the versions that are not selected.
@@ -111,3 +111,10 @@ def lint(session):
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
     session.run("lint-imports")
+
+
+@nox.session(python="3.11", tags=["lint"])
+def docs(session):
+    """Build the manual in build/docs. A warning is an error."""
+    session.install("-e", ".[docs]", KNOWN_TORCH)
+    session.run("sphinx-build", "--quiet", "--fail-on-warning", "--fresh-env", "docs", "build/docs")

@@ -1,5 +1,7 @@
 """Megatron Core without Transformer Engine takes its norms, softmax and optimizers from Apex."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from baseline import assert_close, without_apogee
@@ -11,7 +13,6 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import clip_grads
 from megatron.core.transformer import TransformerConfig, transformer_block
 from megatron.core.transformer.enums import AttnMaskType
-from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron.core.transformer.utils import attention_mask_func
 
 
@@ -61,7 +62,9 @@ def test_an_rms_norm_gpt_trips_megatrons_own_assertion_as_it_does_with_apex(one_
 
 
 def test_the_cure_for_an_rms_norm_gpt(one_rank, monkeypatch):
-    monkeypatch.setattr(transformer_block, "LayerNormImpl", WrappedTorchNorm)
+    monkeypatch.setattr(transformer_block, "LayerNormImpl", transformer_block.LayerNormImpl)  # to undo the cure
+    page = (Path(__file__).parents[1] / "docs" / "compatibility.md").read_text("utf-8")
+    exec(page.split("```py\n")[1].split("```")[0], {})
     assert final_norm_of_a_gpt("RMSNorm") is torch.nn.RMSNorm
 
 

@@ -1,24 +1,16 @@
 """`apogee.nn.functional` in torch's conventions. test_samples.py has what holds for every op."""
 
-import doctest
 import math
 
 import pytest
 import torch
 from torch.nn import functional as torchs
 
-import apogee
 from apogee._ops.linear_cross_entropy import chunks
 from apogee.nn import functional
 from support.compare import BF16, F16, F32, F64, assert_rounded, assert_same, exact, name_of
 from support.machine import HAS_GPU, needs_half_on_this_device
 from support.samples import outcome, widened
-
-
-@pytest.mark.parametrize("function", [*map(vars(functional).get, functional.__all__), apogee.patch])
-def test_the_docstrings_example(function):
-    (example,) = doctest.DocTestFinder().find(function, globs={"torch": torch, function.__name__: function})
-    assert doctest.DocTestRunner().run(example) == (0, 1)
 
 
 def assert_like(ours, theirs, inputs, **tolerance):

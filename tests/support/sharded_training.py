@@ -1,7 +1,6 @@
 """A real model under FSDP2 and tensor parallelism, beside the float64 model of one process on the joined batch."""
 
 import os
-import re
 import warnings
 
 import pytest
@@ -21,6 +20,7 @@ from apogee._runtime import backend
 from support import emulator, formulas
 from support.compare import BF16, F64, assert_rounded, assert_same, exact
 from support.machine import ROOT
+from support.manual import snippets
 from support.optimizers import RECIPES, Model
 from support.ranks import rank_device
 from support.sharded import kernels_serve_every_placement, make_grid, only_fast_paths, shards, whole
@@ -143,12 +143,15 @@ def train_and_save(folder):
 def follow_the_manual(folder):
     os.chdir(folder)
     device = rank_device()
+    torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)).to(device)
+    whole = torch.autograd.grad(model(torch.ones(2, 4, device=device)).mean(), list(model.parameters()))
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     names = dict(model=model, mesh=mesh, batch=torch.ones(2, 4, device=device))
-    for block in re.findall(r"```py\n(.*?)```", (ROOT / "docs/dtensor.md").read_text(encoding="utf-8"), re.DOTALL):
+    for block in snippets(ROOT / "docs/dtensor.md", "py"):
         exec(block, names)
     assert int(names["optimizer"].param_groups[0]["step"]) == 1
+    torch.testing.assert_close(names["optimizer"].grad_norm, torch.cat([each.flatten() for each in whole]).norm())
 
 
 def load_and_train(folder):

@@ -15,7 +15,17 @@ from apogee._multi_tensor.operations import Operation
 
 
 class FormulaError(TypeError):
-    """A formula does something that cannot be done element by element."""
+    """A formula does something that cannot be done element by element.
+
+    Example:
+        >>> class Centred(FormulaOptimizer):
+        ...     @staticmethod
+        ...     def update(param, grad, *, lr=0.1):
+        ...         return param - lr * (grad - grad.mean())
+        >>> Centred([torch.ones(2, requires_grad=True)])
+        Traceback (most recent call last):
+        FormulaError: ...
+    """
 
 
 class Graph:

@@ -50,7 +50,13 @@ def patch(model: nn.Module, *, head: nn.Module | None = None, skip: Iterable[str
 
 
 def unpatch(model: nn.Module) -> list[str]:
-    """Undo `patch`. Returns the qualified names of the modules that had been changed."""
+    """Undo `patch`. Returns the qualified names of the modules that had been changed.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.LayerNorm(4))
+        >>> patch(model).applied, unpatch(model), unpatch(model)
+        (['0'], ['0'], [])
+    """
     return [name for name, module in _modules_of(model).items() if binding.unbind(module)]
 
 

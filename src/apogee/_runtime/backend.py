@@ -30,7 +30,15 @@ def requested() -> str:
 
 
 def backend(device: torch.device | str | int) -> str:
-    """Name the path that ordinary tensors on `device` take: "kernels" or "portable"."""
+    """Name the path that ordinary tensors on `device` take: "kernels" or "portable".
+
+    The portable path is made of torch's own operators. It serves every device but NVIDIA's GPUs, a GPU whose kernels
+    cannot run, and all devices under `APOGEE_BACKEND=portable`. The first call for a GPU runs a trial kernel.
+
+    Example:
+        >>> backend("cpu")
+        'portable'
+    """
     resolved = torch.device(device)
     if resolved.type == "cuda" and resolved.index is None:
         resolved = torch.device("cuda", torch.cuda.current_device())

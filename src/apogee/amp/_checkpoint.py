@@ -13,7 +13,15 @@ def _is_enabled() -> bool:
 
 
 def state_dict(destination: MutableMapping[str, Any] | None = None) -> MutableMapping[str, Any]:
-    """Each scaler's scale and count of clean steps. Empty while amp is off."""
+    """Each scaler's scale and count of clean steps. Empty while amp is off.
+
+    The format is Apex's. The entries go into `destination` if that is given.
+
+    Example:
+        >>> model = amp.initialize(torch.nn.Linear(2, 2), opt_level="O1", verbosity=0)
+        >>> amp.state_dict()["loss_scaler0"]
+        {'loss_scale': 65536.0, 'unskipped': 0}
+    """
     saved = OrderedDict() if destination is None else destination
     for index, scaler in enumerate(_amp_state.loss_scalers if _is_enabled() else ()):
         saved[f"loss_scaler{index}"] = {"loss_scale": scaler.loss_scale(), "unskipped": scaler._unskipped}
@@ -21,7 +29,16 @@ def state_dict(destination: MutableMapping[str, Any] | None = None) -> MutableMa
 
 
 def load_state_dict(state_dict: Mapping[str, Any]) -> None:
-    """Give the saved entries to the scalers, in order. Does nothing after `initialize(enabled=False)`."""
+    """Give the saved entries to the scalers, in order. Does nothing after `initialize(enabled=False)`.
+
+    Call it after `initialize`, with what `state_dict` gave, here or in Apex.
+
+    Example:
+        >>> model = amp.initialize(torch.nn.Linear(2, 2), opt_level="O1", verbosity=0)
+        >>> amp.load_state_dict({"loss_scaler0": {"loss_scale": 512.0, "unskipped": 7}})
+        >>> amp.state_dict()["loss_scaler0"]["loss_scale"]
+        512.0
+    """
     if state_dict and not hasattr(_amp_state, "opt_properties"):
         raise RuntimeError("Call amp.initialize before amp.load_state_dict: there are no loss scalers yet.")
     if not _is_enabled():

@@ -37,6 +37,7 @@ def initialize(
 
     Call it after moving the models to their device and before wrapping them for data parallelism. It replaces the
     casts and the loss scalers of an earlier call, whose models it takes again. If it raises, nothing has changed.
+    Unlike `torch.autocast`, O1's casts hold in the whole process. The last two arguments are not Apex's.
 
     Args:
         models: a module, or a list or tuple of them.
@@ -45,9 +46,17 @@ def initialize(
         opt_level: "O0" float32; "O1" casts around torch's functions; "O2" a 16-bit model with float32 batch norms
             and master weights; "O3" a 16-bit model. The next five arguments override a level's choices.
         cast_model_outputs: the dtype of the models' outputs; float32 by default if the models are cast.
+        verbosity: 0 prints nothing, 1 the options and each overflow, and 2 each cast too.
+        min_loss_scale: the least that a dynamic scale falls to.
+        max_loss_scale: the most that it rises to.
         num_losses: how many loss scalers to keep, for `scale_loss(..., loss_id=)`.
         half_dtype: float16, or bfloat16, for which the loss scale defaults to 1.
         allow_banned: under O1, compute `binary_cross_entropy` on 16-bit input in float32 instead of refusing it.
+
+    Example:
+        >>> model = amp.initialize(torch.nn.Linear(2, 2), opt_level="O1", verbosity=0)
+        >>> model.weight.dtype, model(torch.ones(1, 2)).dtype
+        (torch.float32, torch.float16)
     """
     result = models if optimizers is None else (models, optimizers)
     if not enabled:
@@ -89,7 +98,16 @@ def initialize(
 
 
 def deinitialize() -> None:
-    """Leave torch as amp found it, and forget the scalers. Models and optimizers go on in plain float32."""
+    """Leave torch as amp found it, and forget the scalers. Models and optimizers go on in plain float32.
+
+    Apex has no such function.
+
+    Example:
+        >>> model = amp.initialize(torch.nn.Linear(2, 2), opt_level="O1", verbosity=0)
+        >>> amp.deinitialize()
+        >>> model(torch.ones(1, 2)).dtype
+        torch.float32
+    """
     _casts.uninstall(forget_registrations=True)
     _torch_ddp.stop_watching()
     optimizers = list(_optimizer.prepared.values())

@@ -24,7 +24,20 @@ prepared: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary() 
 
 
 def master_params(optimizer: Any) -> Iterator[Tensor]:
-    """The parameters that `optimizer` updates: under O2 the float32 masters."""
+    """The parameters that `optimizer` updates: under O2 the float32 masters.
+
+    A master is the float32 copy of a 16-bit weight. As in Apex, the first `scale_loss` makes them. Unlike there, a
+    weight and its master share one gradient, so you may clip either.
+
+    Example:
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> model, optimizer = amp.initialize(model, optimizer, opt_level="O2", verbosity=0)
+        >>> with amp.scale_loss(model.bias.float().mean() / 4, optimizer) as scaled:
+        ...     scaled.backward()
+        >>> model.weight.dtype, next(iter(amp.master_params(optimizer))).dtype
+        (torch.float16, torch.float32)
+    """
     step = getattr(optimizer, "_amp_step", None)
     if step is not None:
         step.before_masters_are_used()

@@ -25,6 +25,7 @@ def scale_loss(
     """Yield the scaled loss to call `backward` on. On exit the optimizers' gradients are unscaled and checked.
 
     After an overflow the scale shrinks, and each of `optimizers` that the backward reached skips its next step.
+    Unlike with a GradScaler, you then clip and step as you would in float32.
 
     Args:
         optimizers: one optimizer or several: all whose parameters this loss reaches.
@@ -32,6 +33,17 @@ def scale_loss(
         model: not used.
         delay_unscale: leave the gradients scaled, for a later block or the step. It saves time in accumulation.
         delay_overflow_check: unscale, but leave the result of the check in the scaler's `_overflow_buf`.
+
+    Example:
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> model, optimizer = amp.initialize(model, optimizer, opt_level="O0", loss_scale=128.0, verbosity=0)
+        >>> with amp.scale_loss(model(torch.ones(2)).sum(), optimizer) as scaled:
+        ...     scaled.backward()
+        ...     print(model.bias.grad)
+        tensor([128.])
+        >>> model.bias.grad
+        tensor([1.])
     """
     if not hasattr(_amp_state, "opt_properties"):
         raise RuntimeError(

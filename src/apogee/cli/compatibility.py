@@ -43,22 +43,22 @@ SUPPORTED = (
     _entry(
         "apex.normalization apex.contrib.layer_norm apex.transformer.layers fused_layer_norm_cuda fast_layer_norm",
         "Any width and pair of dtypes. The result is rounded once, not three times.",
-        "normalization",
+        "layers#layernorm-and-rmsnorm",
     ),
     _entry(
         "apex.contrib.group_norm group_norm_cuda group_norm_v2_cuda",
         "Any channel count. An unknown `act` raises. The saved statistics have another form.",
-        "group_norm",
+        "layers#groupnorm",
     ),
     _entry(
         "apex.mlp apex.fused_dense mlp_cuda fused_dense_cuda fused_weight_gradient_mlp_cuda",
         "The dense layers initialise their weights, and take any leading dimensions.",
-        "dense",
+        "layers#dense-layers",
     ),
-    _entry("apex.contrib.conv_bias_relu", "Runs torch's own convolution, in any layout.", "dense"),
+    _entry("apex.contrib.conv_bias_relu", "Runs torch's own convolution, in any layout.", "layers#dense-layers"),
     _entry(
         "apex.transformer apex.distributed_testing apex.testing",
-        "Runs on gloo and on CPUs too. Pipelines under torch's DDP reduce every microbatch.",
+        "Runs on gloo and on CPUs too. Pipelines under torch's DDP reduce the sum of all microbatches.",
         "transformer",
     ),
     _entry(
@@ -90,19 +90,19 @@ SUPPORTED = (
     _entry(
         "apex.transformer.functional scaled_softmax_cuda scaled_masked_softmax_cuda generic_scaled_masked_softmax_cuda "
         "scaled_upper_triang_masked_softmax_cuda fused_rotary_positional_embedding",
-        "No length limit. Backward leaves the incoming gradient unchanged.",
-        "attention_ops",
+        "Softmax takes long rows. Rotary embedding rounds once, and learned angles get gradients.",
+        "layers#softmax",
     ),
     _entry(
         "apex.contrib.xentropy apex.contrib.focal_loss xentropy_cuda focal_loss_cuda",
         "Any width. A label out of range raises on a CPU, and gives NaN on a GPU.",
-        "losses",
+        "layers#cross-entropy",
     ),
     _entry(
         "apex.contrib.transducer apex.contrib.index_mul_2d transducer_joint_cuda transducer_loss_cuda "
         "fused_index_mul_2d",
         "Lengths and indices are checked. The joint and `index_mul_2d` run torch's own operators.",
-        "transducer",
+        "layers#transducer-rnn-t",
     ),
     _entry("apex.parallel syncbn", "Unused parameters cause no hang. Ranks may hold unequal batches.", "distributed"),
     _entry(
@@ -152,7 +152,8 @@ def replacement(name: str) -> str | None:
 
 
 def _row(entry: Entry) -> str:
-    link = f" [More]({entry.page}.md)" if entry.page else ""
+    name, mark, section = entry.page.partition("#")
+    link = f" [More]({name}.md{mark}{section})" if name else ""
     return f"| {', '.join(f'`{name}`' for name in entry.names)} | {entry.note}{link} |\n"
 
 

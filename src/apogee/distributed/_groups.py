@@ -137,7 +137,16 @@ def _default_groups_timeout(device: torch.device) -> Any:
 
 
 def create_syncbn_process_group(group_size: int) -> Any:
-    """Split the ranks into runs of `group_size`, and return this rank's group; for 0, None. All ranks must call it."""
+    """Split the ranks into runs of `group_size`, and return this rank's group; for 0, None. All ranks must call it.
+
+    `group_size` must divide the number of ranks. The result is a `process_group` for `SyncBatchNorm`.
+
+    Example:
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> dist.get_world_size(create_syncbn_process_group(1))
+        1
+        >>> dist.destroy_process_group()
+    """
     if group_size == 0:
         return None
     require_group("create_syncbn_process_group")

@@ -26,6 +26,7 @@ class DistributedDataParallel(nn.Module):
     """Copies rank 0's parameters to all ranks, and averages the gradients while each backward runs.
 
     A gradient that some ranks lack counts as zero there, and one that all lack stays None. Buffers are never sent.
+    Unlike torch's class it needs no option for unused parameters, and unlike Apex's it does not hang on them.
 
     Args:
         message_size: a bucket of gradients is sent once it has this many elements.
@@ -40,6 +41,14 @@ class DistributedDataParallel(nn.Module):
         gradient_predivide_factor: the part of the division that comes before the sum.
         gradient_average_split_factor: ignored, as by Apex.
         prof: mark the forward and the end of the backward with NVTX ranges.
+
+    Example:
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> model = DistributedDataParallel(torch.nn.Linear(2, 1))
+        >>> model(torch.tensor([3.0, 4.0])).backward()
+        >>> model.module.weight.grad
+        tensor([[3., 4.]])
+        >>> dist.destroy_process_group()
     """
 
     def __init__(

@@ -17,14 +17,32 @@ _uncompiled_determinant = eager_only(determinant)
 
 
 def det(A: Tensor) -> Tensor:
-    """The determinant of each matrix in `A`, of shape `(*, n, n)`. Its derivatives are right at singular ones too."""
+    """The determinant of each matrix in `A`, of shape `(*, n, n)`. Its derivatives are right at singular ones too.
+
+    Its gradient is `adjugate(A)` transposed, where `torch.linalg.det` goes through the inverse. The value is torch's.
+    `A` is float32, float64, complex64 or complex128.
+
+    Example:
+        >>> A = torch.tensor([[1.0, 2.0], [2.0, 4.0]], requires_grad=True)
+        >>> torch.autograd.grad(det(A), A)[0]
+        tensor([[ 4., -2.],
+                [-2.,  1.]])
+    """
     A = widened(A)
     _check("det", A)
     return _uncompiled_determinant(A) if is_compiling() else determinant(A)
 
 
 def adjugate(A: Tensor) -> Tensor:
-    """The transposed cofactors of each matrix in `A`: `det(A) * inv(A)`, continued to singular matrices."""
+    """The transposed cofactors of each matrix in `A`: `det(A) * inv(A)`, continued to singular matrices.
+
+    Torch has no such function. It takes what `det` takes, and has derivatives of every order.
+
+    Example:
+        >>> adjugate(torch.tensor([[1.0, 2.0], [3.0, 6.0]]))
+        tensor([[ 6., -2.],
+                [-3.,  1.]])
+    """
     A = widened(A)
     _check("adjugate", A)
     return (_uncompiled_cofactors if is_compiling() else cofactors)(None, A).transpose(-2, -1)

@@ -12,7 +12,20 @@ from apogee._ops.group_norm.reference import by_operator
 
 
 class GroupNorm(nn.Module):
-    """`torch.nn.GroupNorm`, followed by SiLU if `act` is "silu" or "swish". `functional.group_norm` says more."""
+    """`torch.nn.GroupNorm` with an optional SiLU. `functional.group_norm` gives the formula, layouts and dtypes.
+
+    Unlike Apex's, it takes any number of channels and groups, and its variance stays accurate beside a large mean.
+
+    Args:
+        eps: None stands for float32's machine epsilon, or float64's for a float64 input.
+        affine: whether each channel has a weight and a bias. They start at one and at zero.
+        act: "silu", its other name "swish", or None. Any other raises `ValueError`, where Apex ignores it.
+        bias: False leaves out the bias.
+
+    Example:
+        >>> GroupNorm(1, 2, act="silu")(torch.tensor([[[1.0], [3.0]]])).detach().flatten()
+        tensor([-0.2689,  0.7311])
+    """
 
     def __init__(
         self,

@@ -15,7 +15,21 @@ _ACTIVATIONS = {"none": NONE, "relu": RELU, "sigmoid": SIGMOID}
 
 
 class MLP(nn.Module):
-    """Dense layers of the widths in `mlp_sizes`. The activation follows every layer, the last one too."""
+    """Dense layers, each `activation(x @ weight.T + bias)`. The activation follows every layer, **the last one too**.
+
+    Unlike a stack of `torch.nn.Linear`, it is one node of the autograd graph. The bias and ReLU are part of the matrix
+    product, and the activation's backward makes the bias's gradient too. Unlike Apex's, it takes any leading
+    dimensions, and `weights` and `biases` are read-only lists of the registered parameters.
+
+    Args:
+        mlp_sizes: the input's width, and then that of each layer.
+        bias: whether the layers have biases.
+        activation: "relu", "sigmoid" or "none".
+
+    Example:
+        >>> MLP([4, 8, 2], bias=False, activation="sigmoid")(torch.zeros(1, 4)).shape
+        torch.Size([1, 2])
+    """
 
     def __init__(self, mlp_sizes: Sequence[int], bias: bool = True, activation: str = "relu") -> None:
         super().__init__()

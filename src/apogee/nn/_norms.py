@@ -75,10 +75,23 @@ def _describe(module: Any) -> str:
 
 
 class FusedLayerNorm(nn.Module):
-    """`torch.nn.LayerNorm` for any pair of dtypes. The output has the input's dtype, or autocast's on a GPU.
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, over the trailing dimensions `normalized_shape`.
 
-    With `memory_efficient`, backward keeps the output instead of the input and divides it by the weight. Gradients
-    are then finite but unreliable where a weight is near zero.
+    Unlike `torch.nn.LayerNorm`, it takes any pair of dtypes. The output has the input's, or under CUDA autocast that
+    of autocast, where torch's is float32. Nothing is cast first, and the result is rounded once. Apex rounds three
+    times.
+
+    Args:
+        eps: None stands for float32's machine epsilon, or float64's for a float64 input.
+        elementwise_affine: whether there are a weight and a bias. They start at one and at zero.
+        memory_efficient: the backward keeps the output instead of the input, which saves memory if the next layer
+            keeps that anyway, so do not change it in place. It divides by the weight: gradients are finite but
+            unreliable where a weight is near zero, or far smaller than its bias.
+        bias: False leaves out the bias.
+
+    Example:
+        >>> FusedLayerNorm(2)(torch.tensor([1.0, 3.0], dtype=torch.bfloat16)).detach()
+        tensor([-1.,  1.], dtype=torch.bfloat16)
     """
 
     __constants__ = ("normalized_shape", "eps", "elementwise_affine")
@@ -124,9 +137,14 @@ class FusedLayerNorm(nn.Module):
 
 
 class FusedRMSNorm(nn.Module):
-    """`torch.nn.RMSNorm` for any pair of dtypes, with the options of `FusedLayerNorm`.
+    """`x / sqrt(mean(x^2) + eps) * weight`, with the arguments and the autocast of `FusedLayerNorm`.
 
-    The output has the input's dtype, except that a 16-bit weight narrows a float32 input, as in T5's own class.
+    Unlike `torch.nn.RMSNorm`, it is fused for any pair of dtypes, and `eps` is 1e-5 by default, as in Apex. The output
+    has the input's dtype, except that a 16-bit weight narrows a float32 input, as in T5's own class.
+
+    Example:
+        >>> FusedRMSNorm(2, dtype=torch.bfloat16)(torch.tensor([-3.0, 3.0])).detach()
+        tensor([-1.,  1.], dtype=torch.bfloat16)
     """
 
     __constants__ = ("normalized_shape", "eps", "elementwise_affine")

@@ -79,6 +79,8 @@ def rms_norm(
 ) -> Tensor:
     """`x / sqrt(mean(x^2) + eps) * weight`, over the trailing dimensions `normalized_shape`.
 
+    Unlike torch's, it is one kernel for operands of different dtypes too. Autocast does not change its result.
+
     Args:
         eps: by default float32's machine epsilon, or float64's for a float64 input, as in torch.
         plus_one: scale by `1 + weight`, as Gemma does.
@@ -212,6 +214,8 @@ def gated_activation(gate: Tensor, up: Tensor | None = None, *, activation: str 
 
 def rotary(input: OneOrTwo, cos: Tensor, sin: Tensor, *, heads_dim: int = 1) -> OneOrTwo:
     """Rotary position embedding: `x * cos + cat(-x2, x1) * sin`, for the halves x1 and x2 of the last dimension.
+
+    The usual formula in torch rounds each product and the sum. This one rounds once.
 
     Args:
         input: a tensor of four dimensions, or a pair of them, such as queries and keys, which then take one launch.

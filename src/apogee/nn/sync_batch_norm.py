@@ -43,6 +43,7 @@ class _SavedGroup:
 class SyncBatchNorm(_BatchNorm):
     """`nn.BatchNorm*d` on the joined batch of `process_group`, for inputs of two or more dimensions.
 
+    It computes `(x - mean) / sqrt(var + eps) * weight + bias`, with each channel's mean and variance over all ranks.
     Local batches may differ in size, or be empty. Without a process group it normalizes the local batch.
     Unlike `nn.SyncBatchNorm` it runs on CPUs too. In eval mode it never communicates.
 
@@ -50,6 +51,10 @@ class SyncBatchNorm(_BatchNorm):
         process_group: the ranks that share statistics; by default all.
         channel_last: the channels are the last dimension of the shape, not the second.
         fuse_relu: end with a ReLU, after adding the optional second input `z`.
+
+    Example:
+        >>> SyncBatchNorm(1, eps=1e-12, fuse_relu=True)(torch.tensor([[1.0], [3.0]])).detach().flatten()
+        tensor([0., 1.])
     """
 
     # Apex's pickles may lack these.
@@ -114,6 +119,16 @@ def convert_syncbn_model(module: nn.Module, process_group: Any = None, channel_l
 
     Containers are edited in place. The result is `module`, unless that is a batch norm itself. A layer that does more
     than batch norm, or is still lazy, raises TypeError, and nothing is replaced.
+
+    Args:
+        process_group: as in `SyncBatchNorm`, for all the layers.
+        channel_last: the same.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.BatchNorm2d(4))
+        >>> weight = model[0].weight
+        >>> type(convert_syncbn_model(model)[0]).__name__, model[0].weight is weight
+        ('SyncBatchNorm', True)
     """
     replacements: dict[int, nn.Module] = {}
     for name, layer in module.named_modules():

@@ -27,6 +27,17 @@ def clip_grad_norm_(
     16-bit gradients is summed and returned in float32. Nothing waits for the GPU unless `error_if_nonfinite` is set
     or some gradients are on the CPU. If there are DTensors, the norm is that of the whole tensors, as a replicated
     DTensor. With parameters of a `DistributedFusedAdam`, all its ranks must call this together.
+
+    Args:
+        parameters: a tensor or an iterable of them. Those without a gradient are skipped.
+        norm_type: the p of the p-norm, which may be `inf`.
+        error_if_nonfinite: raise `RuntimeError` if the norm is inf or NaN.
+
+    Example:
+        >>> weight = torch.zeros(2, requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> clip_grad_norm_(weight, 1.0), weight.grad
+        (tensor(5.), tensor([0.6000, 0.8000]))
     """
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if gradient_owners.by_id and any(id(parameter) in gradient_owners.by_id for parameter in parameters):

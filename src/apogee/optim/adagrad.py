@@ -12,13 +12,24 @@ from apogee.optim._groups import Group, Params
 
 
 class FusedAdagrad(ApexOptimizer):
-    """Adagrad, with no decay of the rate. The sums of 16-bit parameters are float32.
+    """Adagrad, with Apex's arguments::
 
         g = g + weight_decay * p
         sum = sum + g^2
         p = p - lr * g / (sqrt(sum) + eps)
 
-    With `adagrad_w_mode`, the decay joins the update instead of the gradient.
+    Unlike torch's, it has no decay of the rate, and its sums start at zero. Those of 16-bit parameters are float32.
+
+    Args:
+        set_grad_none: whether `zero_grad()` sets the gradients to None, or else to zero.
+        adagrad_w_mode: the decay joins the update instead of the gradient.
+
+    Example:
+        >>> weight = torch.tensor([1.0, 1.0], requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, -4.0])
+        >>> FusedAdagrad([weight], lr=0.1).step()
+        >>> weight.detach()
+        tensor([0.9000, 1.1000])
     """
 
     _STATE_KEYS = ("sum",)

@@ -17,15 +17,19 @@ _ADAM = Update(formulas.adam, takes_step=True, takes_context=True)
 
 
 class FusedAdam(ApexOptimizer):
-    """AdamW, or with `adam_w_mode=False` Adam with L2 decay, in one kernel launch for each group and dtype.
+    """AdamW, or with `adam_w_mode=False` Adam with L2 decay, in one kernel launch for each group and dtype::
 
         m = beta1 * m + (1 - beta1) * g
         v = beta2 * v + (1 - beta2) * g^2
         p = p - lr * ((m / (1 - beta1^t)) / (sqrt(v / (1 - beta2^t)) + eps) + weight_decay * p)
 
-    t is the parameter's own count of steps. The moments of 16-bit parameters are float32.
+    t is the parameter's own count of steps. The moments of 16-bit parameters are float32. The arguments are
+    Apex's, and the last two are ours. Unlike in `AdamW`, the decay is 0 by default, and state is lean only on request.
 
     Args:
+        bias_correction: False leaves out the two divisions by `1 - beta^t`.
+        amsgrad: refused, as by Apex. `Adam` and `AdamW` have it.
+        set_grad_none: whether `zero_grad()` sets the gradients to None, or else to zero.
         capturable: keep `lr` and `step` on the device, so that the step can be captured in a CUDA graph and can
             follow a GradScaler without waiting for the GPU.
         master_weights: update float32 copies of 16-bit parameters, and round them into the parameters.
@@ -33,6 +37,13 @@ class FusedAdam(ApexOptimizer):
             step whose norm is inf or NaN, leaves `.grad` unchanged, and leaves the norm in `grad_norm`.
         state_dtype: the dtype of the moments. With `torch.bfloat16` they are stored with stochastic rounding, as
             are bfloat16 parameters that have no master, so that changes too small for bfloat16 still add up.
+
+    Example:
+        >>> weight = torch.tensor([1.0, 1.0], requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, -4.0])
+        >>> FusedAdam([weight], lr=0.1, weight_decay=0.5).step()
+        >>> weight.detach()
+        tensor([0.8500, 1.0500])
     """
 
     _STATE_KEYS = ("exp_avg", "exp_avg_sq")

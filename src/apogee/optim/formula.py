@@ -86,20 +86,25 @@ def _read(function: Callable[..., Any]) -> _Formula:
 class FormulaOptimizer(FusedOptimizer):
     """Subclass this with a static method `update`, and get a fused optimizer.
 
-        class Lion(FormulaOptimizer):
-            @staticmethod
-            def update(param, grad, exp_avg, *, lr=1e-4, betas=(0.9, 0.99), weight_decay=0.0):
-                beta1, beta2 = betas
-                direction = (beta1 * exp_avg + (1 - beta1) * grad).sign()
-                return param - lr * (direction + weight_decay * param), beta2 * exp_avg + (1 - beta2) * grad
-
-    The arguments after `grad` are the state, which starts at zero; `update` returns the new parameter and state.
-    Keyword-only arguments are the groups' hyperparameters: numbers, tuples of them, and bools. One called `step` gets
-    the parameter's own count, from 1. A formula works element by element and branches only on bools. Anything else
-    raises `FormulaError` at construction.
+    The arguments of `update` after `param` and `grad` are the state, which starts at zero. It returns the new
+    parameter and state. Keyword-only arguments are the groups' hyperparameters: numbers, tuples of them, and bools.
+    One called `step` gets the parameter's own count, from 1. A formula works element by element and branches only on
+    bools. Anything else raises `FormulaError` at construction.
 
     `apogee.optim.Adam` describes the dtypes of the state, and `max_grad_norm`, `master_weights` and `state_dtype`.
     With `capturable`, the counts and `lr` are on the device, for CUDA graphs and GradScaler.
+
+    Example:
+        >>> class Signum(FormulaOptimizer):
+        ...     @staticmethod
+        ...     def update(param, grad, mean, *, lr=1e-3, beta=0.9):
+        ...         mean = beta * mean + (1 - beta) * grad
+        ...         return param - lr * mean.sign(), mean
+        >>> weight = torch.tensor([1.0, 1.0], requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, -4.0])
+        >>> Signum([weight], lr=0.5).step()
+        >>> weight.tolist()
+        [0.5, 1.5]
     """
 
     update: Callable[..., Any]

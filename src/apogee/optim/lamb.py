@@ -50,13 +50,25 @@ class _Lamb(ApexOptimizer):
 
 
 class FusedLAMB(_Lamb):
-    """LAMB: AdamW's update u, rescaled for each tensor to that tensor's size.
+    """LAMB, which torch lacks: the update of `FusedAdam`, rescaled for each tensor to that tensor's size::
 
+        u = (m / (1 - beta1^t)) / (sqrt(v / (1 - beta2^t)) + eps) + weight_decay * p
         p = p - lr * (|p| / |u|) * u
 
-    The gradients of all groups are first clipped to the norm `max_grad_norm` (zero or less: not at all); `.grad`
-    itself stays unchanged. Groups without weight decay take a plain Adam step unless `use_nvlamb` is set.
-    The moments of 16-bit parameters are float32.
+    The moments of 16-bit parameters are float32. Unlike Apex's, it leaves `.grad` unchanged. `FusedAdam` describes
+    the other arguments.
+
+    Args:
+        grad_averaging: False adds g to m in place of `(1 - beta1) * g`.
+        max_grad_norm: the gradients of all groups are first clipped to this norm. Zero or less clips nothing.
+        use_nvlamb: rescale in groups without weight decay too, which otherwise take a plain Adam step.
+
+    Example:
+        >>> weight = torch.tensor([10.0, 10.0], requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> FusedLAMB([weight], lr=0.1).step()
+        >>> weight.detach()
+        tensor([9., 9.])
     """
 
     multi_tensor_lamb = ExtensionFunction("multi_tensor_lamb")
@@ -89,8 +101,18 @@ class _SparseGradientError(RuntimeError, AssertionError):
 class FusedMixedPrecisionLamb(_Lamb):
     """`FusedLAMB` with `lr` and `step` on the device, for GradScaler and CUDA graphs.
 
-    Parameters of `reduced_precision_dtype` get float32 masters at the first step. A step whose gradient norm is
-    inf or NaN is skipped, with or without a scaler.
+    A step whose gradient norm is inf or NaN is skipped, with or without a scaler.
+
+    Args:
+        step: the count of steps to start from.
+        reduced_precision_dtype: parameters of this dtype get float32 masters at the first step.
+
+    Example:
+        >>> weight = torch.tensor([1.0, 1.0], requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, float("inf")])
+        >>> FusedMixedPrecisionLamb([weight], lr=0.1).step()
+        >>> weight.detach()
+        tensor([1., 1.])
     """
 
     _SETTINGS = ("reduced_precision_dtype",)

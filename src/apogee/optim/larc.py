@@ -31,12 +31,24 @@ def _adapt(
 
 
 class LARC(OptimizerWrapper):
-    """Rescales each gradient in place so that the tensor moves by a fixed share of its size, then steps `optimizer`.
+    """Rescales each gradient in place so that the tensor moves by a fixed share of its size, then steps `optimizer`::
 
         a = trust_coefficient * |p| / (|g| + weight_decay * |p| + eps)
         g = (g + weight_decay * p) * (min(a / lr, 1) if clip else a)
 
-    A tensor whose |p| or |g| is zero keeps its gradient and gets no decay.
+    A tensor whose `|p|` or `|g|` is zero keeps its gradient and gets no decay.
+
+    Args:
+        optimizer: any optimizer. Its groups give `lr` and `weight_decay`.
+        trust_coefficient: the share.
+        clip: never move further than `optimizer` would by itself.
+
+    Example:
+        >>> weight = torch.tensor([3.0, 4.0], requires_grad=True)
+        >>> weight.grad = torch.tensor([30.0, 40.0])
+        >>> LARC(SGD([weight], lr=1.0), trust_coefficient=0.1).step()
+        >>> weight.detach()
+        tensor([2.7000, 3.6000])
     """
 
     _INNER = "optim"

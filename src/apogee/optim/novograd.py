@@ -26,19 +26,26 @@ _NOVOGRAD = Update(formulas.novograd, takes_step=True)
 
 
 class FusedNovoGrad(ApexOptimizer):
-    """NovoGrad: momentum on gradients that are divided by one running norm for each tensor.
+    """NovoGrad, which torch lacks: momentum on gradients that are divided by one running norm for each tensor::
 
         n = sqrt(beta2 * n^2 + (1 - beta2) * |g|^2)
         m = beta1 * m + (1 - beta1) * g
         p = p - lr * ((m / (1 - beta1^t)) / (n / sqrt(1 - beta2^t) + eps) + weight_decay * p)
 
     `group["exp_avg_sq"]` holds the norms: a vector for the 16-bit parameters and one for the others, each with an
-    entry for every parameter that has state, in the group's order.
+    entry for every parameter that has state, in the group's order. `FusedLAMB` describes the other arguments.
 
     Args:
         reg_inside_moment: divide by the norm and add the decay before the momentum.
         norm_type: 2, or 0 for a running mean of the largest magnitude.
         init_zero: start the norms at zero instead of at the first gradient's.
+
+    Example:
+        >>> weight = torch.tensor([1.0, 1.0], requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, -4.0])
+        >>> FusedNovoGrad([weight], lr=0.1, bias_correction=False, grad_averaging=False).step()
+        >>> weight.detach()
+        tensor([0.9400, 1.0800])
     """
 
     _STATE_KEYS = ("exp_avg",)

@@ -15,18 +15,24 @@ from apogee.optim._sgd_rule import SgdRule
 
 
 class FusedSGD(SgdRule, ApexOptimizer):
-    """SGD with momentum, as in torch, in one kernel launch for each group and dtype.
+    """The formula of `SGD` with Apex's arguments, in one kernel launch for each group and dtype.
 
-        d = g + weight_decay * p
-        b = momentum * b + (1 - dampening) * d        (b = d on a parameter's first step)
-        p = p - lr * (d + momentum * b if nesterov else b)
+    The last three arguments are ours. Unlike in `SGD`, the rate has no default, and state is lean only on request.
 
     Args:
         wd_after_momentum: add the decay to the final update instead of to the gradient.
         materialize_master_grads: under `amp` with master weights, whether the masters get float32 gradients.
+        set_grad_none: whether `zero_grad()` sets the gradients to None, or else to zero.
         max_grad_norm: take the one-pass step; see `FusedAdam`.
         master_weights: update float32 copies of 16-bit parameters, and round them into the parameters.
         state_dtype: the dtype of the buffers; see `FusedAdam`. By default it is that of the weights.
+
+    Example:
+        >>> weight = torch.tensor([1.0, 1.0], requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, -4.0])
+        >>> FusedSGD([weight], lr=0.1, momentum=0.9).step()
+        >>> weight.detach()
+        tensor([0.7000, 1.4000])
     """
 
     _STATE_KEYS = ("momentum_buffer",)

@@ -40,17 +40,36 @@ class _TorchLike(FusedOptimizer):
 
 
 class Adam(_TorchLike):
-    """`torch.optim.Adam` in one kernel launch for each group and dtype.
+    """`torch.optim.Adam` in one kernel launch for each group and dtype::
 
-    bfloat16 parameters get lean state: it and they are stored with stochastic rounding, so that changes too small
-    for bfloat16 still add up. float16 parameters get float32 state. `foreach` is accepted and not used. With `fused`
-    or `capturable`, the step follows a GradScaler without waiting for the GPU.
+        g = g + weight_decay * p
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g^2
+        p = p - lr * (m / (1 - beta1^t)) / (sqrt(v / (1 - beta2^t)) + eps)
+
+    It has torch's arguments, defaults and checkpoints, and the last three arguments beside. Unlike in torch, bfloat16
+    parameters get lean state: it and they are stored with stochastic rounding, so that changes too small for bfloat16
+    still add up. float16 parameters get float32 state. `FusedAdam` is the class with Apex's arguments.
 
     Args:
+        amsgrad: divide by the largest v so far.
+        foreach: accepted and not used.
+        maximize: step along the gradient, not against it.
+        capturable: keep the rate and the counts on the device, so that a CUDA graph can hold the step.
+        differentiable: must be false, since autograd cannot see a fused step.
+        fused: follow a GradScaler without waiting for the GPU, as `capturable` does too.
+        decoupled_weight_decay: decay as `AdamW` does.
         max_grad_norm: take the one-pass step, which unscales, checks, clips to this norm and updates. It skips a
             step whose norm is inf or NaN, leaves `.grad` unchanged, and leaves the norm in `grad_norm`.
         master_weights: update float32 copies of 16-bit parameters, and round them into the parameters.
         state_dtype: `torch.bfloat16` or `torch.float32`, for the moments of all parameters.
+
+    Example:
+        >>> weight = torch.tensor([1.0, 1.0], requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, -4.0])
+        >>> Adam([weight], lr=0.1).step()
+        >>> weight.detach()
+        tensor([0.9000, 1.1000])
     """
 
     _STATE_KEYS = ("exp_avg", "exp_avg_sq")
@@ -115,7 +134,18 @@ class Adam(_TorchLike):
 
 
 class AdamW(Adam):
-    """`torch.optim.AdamW` in one kernel launch for each group and dtype. `Adam` describes what it adds."""
+    """`torch.optim.AdamW`: `p = p * (1 - lr * weight_decay)`, and then the step of `Adam` without its decay.
+
+    `Adam` describes the arguments, and what this class adds to torch's.
+
+    Example:
+        >>> weight = torch.tensor([1.0, 1.0], requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, -4.0])
+        >>> optimizer = AdamW([weight], lr=0.1, weight_decay=0.5, max_grad_norm=1.0)
+        >>> optimizer.step()
+        >>> weight.detach(), optimizer.grad_norm.item()
+        (tensor([0.8500, 1.0500]), 5.0)
+    """
 
     def __init__(
         self,
@@ -143,7 +173,22 @@ class AdamW(Adam):
 
 
 class SGD(SgdRule, _TorchLike):
-    """`torch.optim.SGD` in one kernel launch for each group and dtype. `Adam` describes what it adds."""
+    """`torch.optim.SGD` in one kernel launch for each group and dtype::
+
+        d = g + weight_decay * p
+        b = momentum * b + (1 - dampening) * d        (b = d on a parameter's first step)
+        p = p - lr * (d + momentum * b if nesterov else b)
+
+    Gradients may be sparse. `Adam` describes the keyword-only arguments, and the state of 16-bit parameters.
+    `FusedSGD` is the class with Apex's arguments.
+
+    Example:
+        >>> weight = torch.tensor([1.0, 1.0], requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, -4.0])
+        >>> SGD([weight], lr=0.5, max_grad_norm=1.0).step()
+        >>> weight.detach()
+        tensor([0.7000, 1.4000])
+    """
 
     def __init__(
         self,

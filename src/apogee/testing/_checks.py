@@ -122,11 +122,18 @@ def gradcheck(
 ) -> bool:
     """Compare the derivatives of `func` at `inputs` with finite differences whose error is estimated.
 
+    Unlike in torch's check, rounding noise passes and a small mistake fails, in float32 and 16 bits too.
+
     The arguments are those of `torch.autograd.gradcheck`. `eps` is the first step tried, and `atol` and `rtol` widen
     the allowance that follows from the dtype. `check_grad_dtypes` has nothing to add, since autograd casts each
     gradient to its input's dtype. `check_sparse_nnz` is old torch's name for `masked`.
 
     Returns True, or else raises `GradcheckError`; with `raise_exception=False` it returns False instead.
+
+    Example:
+        >>> x = torch.linspace(-1, 2, 4, requires_grad=True)
+        >>> gradcheck(torch.sin, x), gradcheck(lambda x: x * x.detach(), x, raise_exception=False)
+        (True, False)
     """
     _require(check_forward_ad or check_backward_ad, "check_forward_ad or check_backward_ad must be True.")
     _require(check_backward_ad or not check_batched_grad, "check_batched_grad needs check_backward_ad=True.")
@@ -188,6 +195,11 @@ def gradgradcheck(
     """`gradcheck` of the gradients of `func`, as functions of `inputs` and `grad_outputs`.
 
     The arguments are those of `torch.autograd.gradgradcheck`. `grad_outputs` are random unless they are given.
+    Unlike torch's, it also checks a gradient that has no graph, whose derivative counts as zero.
+
+    Example:
+        >>> gradgradcheck(torch.tanh, torch.linspace(-1, 2, 4, requires_grad=True))
+        True
     """
     _require(check_fwd_over_rev or check_rev_over_rev, "check_fwd_over_rev or check_rev_over_rev must be True.")
     _require(check_rev_over_rev or not check_batched_grad, "check_batched_grad needs check_rev_over_rev=True.")

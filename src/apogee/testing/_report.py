@@ -13,7 +13,15 @@ MOST_LINES, MOST_COLUMNS, MOST_ENTRIES = 30, 200, 10
 
 
 class GradcheckError(TorchGradcheckError):
-    """A derivative is wrong, or finite differences cannot tell whether it is right."""
+    """A derivative is wrong, or finite differences cannot tell whether it is right.
+
+    It is a subclass of torch's. Its message lists the worst entries, each with both values and the error bar.
+
+    Example:
+        >>> gradcheck(lambda x: x * x.detach(), torch.ones(2, requires_grad=True))
+        Traceback (most recent call last):
+        GradcheckError: ...
+    """
 
 
 class Mismatch(NamedTuple):

@@ -68,17 +68,47 @@ def uninstall(forget_registrations: bool = False) -> None:
 
 
 def register_half_function(module: Any, name: str) -> None:
-    """Give `module.name` the rule of `half_function` whenever casts are active."""
+    """Give `module.name` the rule of `half_function` whenever casts are active.
+
+    Example:
+        >>> import types
+        >>> library = types.ModuleType("library")
+        >>> library.dtype_of = lambda x: x.dtype
+        >>> amp.register_half_function(library, "dtype_of")
+        >>> model = amp.initialize(torch.nn.Linear(2, 2), opt_level="O1", verbosity=0)
+        >>> library.dtype_of(torch.ones(2))
+        torch.float16
+    """
     _register(module, name, rules.half_function)
 
 
 def register_float_function(module: Any, name: str) -> None:
-    """Give `module.name` the rule of `float_function` whenever casts are active."""
+    """Give `module.name` the rule of `float_function` whenever casts are active.
+
+    Example:
+        >>> import types
+        >>> library = types.ModuleType("library")
+        >>> library.dtype_of = lambda x: x.dtype
+        >>> amp.register_float_function(library, "dtype_of")
+        >>> model = amp.initialize(torch.nn.Linear(2, 2), opt_level="O1", verbosity=0)
+        >>> library.dtype_of(torch.ones(2).half())
+        torch.float32
+    """
     _register(module, name, rules.float_function)
 
 
 def register_promote_function(module: Any, name: str) -> None:
-    """Give `module.name` the rule of `promote_function` whenever casts are active."""
+    """Give `module.name` the rule of `promote_function` whenever casts are active.
+
+    Example:
+        >>> import types
+        >>> library = types.ModuleType("library")
+        >>> library.dtype_of = lambda x, y: x.dtype
+        >>> amp.register_promote_function(library, "dtype_of")
+        >>> model = amp.initialize(torch.nn.Linear(2, 2), opt_level="O1", verbosity=0)
+        >>> library.dtype_of(torch.ones(2).half(), torch.ones(2))
+        torch.float32
+    """
     _register(module, name, rules.promote_function)
 
 

@@ -30,7 +30,13 @@ def standing_for(function: Function) -> Rule:
 
 
 def half_function(fn: Function) -> Function:
-    """While casts are active, give `fn` its float32 arguments in 16 bits."""
+    """While casts are active, give `fn` its float32 arguments in 16 bits.
+
+    Example:
+        >>> model = amp.initialize(torch.nn.Linear(2, 2), opt_level="O1", verbosity=0)
+        >>> amp.half_function(lambda x: x.dtype)(torch.ones(2))
+        torch.float16
+    """
     name = name_of(fn)
 
     @standing_for(fn)
@@ -43,7 +49,13 @@ def half_function(fn: Function) -> Function:
 
 
 def float_function(fn: Function) -> Function:
-    """While casts are active, give `fn` its 16-bit arguments in float32."""
+    """While casts are active, give `fn` its 16-bit arguments in float32.
+
+    Example:
+        >>> model = amp.initialize(torch.nn.Linear(2, 2), opt_level="O1", verbosity=0)
+        >>> amp.float_function(lambda x: x.dtype)(torch.ones(2).half())
+        torch.float32
+    """
     name = name_of(fn)
 
     @standing_for(fn)
@@ -56,7 +68,13 @@ def float_function(fn: Function) -> Function:
 
 
 def promote_function(fn: Function) -> Function:
-    """While casts are active, give `fn` a mix of 16-bit and float32 arguments in float32."""
+    """While casts are active, give `fn` a mix of 16-bit and float32 arguments in float32.
+
+    Example:
+        >>> model = amp.initialize(torch.nn.Linear(2, 2), opt_level="O1", verbosity=0)
+        >>> amp.promote_function(lambda x, y: x.dtype)(torch.ones(2).half(), torch.ones(2))
+        torch.float32
+    """
     name = name_of(fn)
 
     @standing_for(fn)

@@ -22,7 +22,16 @@ def _break_graph() -> None:
 
 @contextlib.contextmanager
 def disable_casts() -> Iterator[None]:
-    """Suspend all casts, and the errors that come with them, in this thread."""
+    """Suspend all casts, and the errors that come with them, in this thread.
+
+    Blocks nest, and torch's activation checkpoints remember them.
+
+    Example:
+        >>> model = amp.initialize(torch.nn.Linear(2, 2), opt_level="O1", verbosity=0)
+        >>> with amp.disable_casts():
+        ...     model(torch.ones(1, 2)).dtype
+        torch.float32
+    """
     if switch.on and is_compiling():
         _break_graph()
     before, thread.suspended = thread.suspended, True

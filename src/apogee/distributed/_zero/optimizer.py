@@ -48,7 +48,20 @@ class DistributedFusedAdam(torch.optim.Optimizer):
     It takes the place of DistributedDataParallel, so leave the model unwrapped. The constructor gives every rank the
     weights of rank 0. Backward leaves a placeholder in each `.grad`, and gradients add up until they are cleared.
     One step count serves all parameters, and a trainable parameter without a gradient is stepped with zeros.
-    docs/distributed_adam.md describes the arguments.
+    The formula and the first arguments are `FusedAdam`'s. docs/distributed_adam.md describes the others, which choose
+    the dtypes, the groups of ranks and the buckets, and says what differs from Apex.
+
+    Example:
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> weight = torch.ones(256, requires_grad=True)
+        >>> optimizer = DistributedFusedAdam([weight], lr=0.1, bucket_cap_mb=0.001)
+        >>> weight.sum().backward()
+        >>> optimizer.clip_grad_norm(1.0).item()
+        16.0
+        >>> optimizer.step()
+        >>> weight.detach()[:2]
+        tensor([0.9000, 0.9000])
+        >>> dist.destroy_process_group()
     """
 
     ParameterFragment = layout.ParameterFragment
