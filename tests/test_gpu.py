@@ -1,6 +1,7 @@
 """What only a GPU shows: graphs, streams, syncs, memory, and very large tensors."""
 
 import contextlib
+import re
 import shutil
 import subprocess
 import sys
@@ -193,4 +194,5 @@ def test_compute_sanitizer_finds_nothing(gpu, monkeypatch, tool):
     program = "import torch; from support.workloads import launch_everything as run; run(torch.device('cuda', 0))"
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=9", sys.executable, "-c", program]
     result = subprocess.run(command, cwd=ROOT / "tests", capture_output=True, text=True)
-    assert result.returncode == 0 and " 0 errors" in result.stdout, result.stdout[-3000:] + result.stderr[-3000:]
+    is_clean = result.returncode == 0 and re.search(r"\b0 errors", result.stdout)
+    assert is_clean, result.stdout[-3000:] + result.stderr[-3000:]

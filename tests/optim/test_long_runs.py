@@ -14,7 +14,7 @@ from apex.optimizers import FusedAdam
 from support.compare import BF16, F32, exact, name_of
 from support.machine import HAS_GPU, grad_scaler
 
-STEPS = 4_000 if HAS_GPU else 120
+STEPS, STEPS_PER_OVERFLOW = (4_000, 100) if HAS_GPU else (120, 7)
 LAYERS, WIDTH = 6, 24
 
 
@@ -65,7 +65,7 @@ def test_weights_follow_the_portable_path_and_memory_stays_flat(
         x = y = torch.randn(16, WIDTH, device=device, dtype=dtype)
         for layer in [layers[0], *(layer for layer in layers[1:] if chance.random() < 0.6)]:
             y = y + layer(y).tanh()
-        overflow = step % (STEPS // 200 or 7) == 3
+        overflow = step % STEPS_PER_OVERFLOW == 3
         overflows += overflow
         layers.zero_grad(set_to_none=True)
         ours.scaler.scale((y - x.flip(1)).float().square().mean() * (math.inf if overflow else 1.0)).backward()

@@ -48,10 +48,12 @@ class FP16_Optimizer(Wrapper):
         self._check_weights()
         self.fp16_groups_flat: list[Tensor] = []
         self.fp32_groups_flat: list[Tensor] = []
+        usual_device = next((weight.device for weight in self._weights()), torch.device("cpu"))
         for group, params in zip(self.param_groups, self.fp16_groups):
-            master = _flatten(params, compute_dtype(param.dtype for param in params)).requires_grad_()
+            device = params[0].device if params else usual_device
+            master = _flatten(params, compute_dtype(param.dtype for param in params), device).requires_grad_()
             alike = [param for param in params if param.dtype is params[0].dtype]
-            self.fp16_groups_flat.append(_flatten(alike, alike[0].dtype if alike else torch.float16))
+            self.fp16_groups_flat.append(_flatten(alike, alike[0].dtype if alike else torch.float16, device))
             for param, view in zip(alike, _unflatten(self.fp16_groups_flat[-1], alike)):
                 param.data = view
             self.fp32_groups_flat.append(master)
@@ -121,8 +123,7 @@ class FP16_Optimizer(Wrapper):
         return {name: value for name, value in vars(self).items() if name != "_kept_views"}
 
 
-def _flatten(params: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    device = params[0].device if params else "cpu"
+def _flatten(params: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
     flat = torch.empty(sum(param.numel() for param in params), dtype=dtype, device=device)
     for view, param in zip(_unflatten(flat, params), params):
         view.copy_(param)

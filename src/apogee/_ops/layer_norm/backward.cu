@@ -8,7 +8,6 @@
 
 typedef Columns<TEAM, PARTS, VECTOR> Share;
 constexpr int TEAMS = THREADS / TEAM, JOINERS = 128;
-enum { NOWHERE, IN_CACHE, IN_REGISTERS };  // where the next row is fetched meanwhile
 
 struct Arguments {
   const Dy* dy;
@@ -46,8 +45,8 @@ struct Terms {
 
   DEVICE Terms(const Arguments& a, const Share& columns, int part, const Loaded& row, Chunk<Weight, VECTOR> weights) {
     Chunk<Bias, VECTOR> bias;
-    if (HAS_WEIGHT && HOLDS_WEIGHT) weights.repack();
-    if (HAS_WEIGHT && !HOLDS_WEIGHT) weights.read(a.weight + columns.first + Share::offset(part));
+    if (HAS_WEIGHT && READS_AHEAD) weights.repack();
+    if (HAS_WEIGHT && !READS_AHEAD) weights.read(a.weight + columns.first + Share::offset(part));
     if (FROM_OUTPUT && HAS_BIAS) bias.read(a.bias + columns.first + Share::offset(part));
     const Real least = a.least_divisor;
     EACH {
@@ -55,7 +54,8 @@ struct Terms {
       if (PLUS_ONE) weight += 1;
       scaled[i] = widen<Real>(row.dy[part], i) * weight;
       if (FROM_OUTPUT && HAS_BIAS) value -= widen<Real>(bias, i);
-      if (FROM_OUTPUT && HAS_WEIGHT) value = quotient(value, fabs(weight) >= least ? weight : weight < 0 ? -least : least);
+      const Real divisor = fabs(weight) >= least ? weight : weight < 0 ? -least : least;
+      if (FROM_OUTPUT && HAS_WEIGHT) value = quotient(value, divisor);
       normal[i] = FROM_OUTPUT ? value : (value - row.mean) * row.invvar;
     }
   }
@@ -90,20 +90,16 @@ PACKED_KERNEL(THREADS, RESIDENT) differentiate(const Arguments a) {
   Real dweight[PARTS][VECTOR] = {}, dbias[PARTS][VECTOR] = {};
 
   Chunk<Weight, VECTOR> weights[PARTS] = {};
-  if (HAS_WEIGHT && HOLDS_WEIGHT) EACH_PART weights[part].read(a.weight + columns.first + Share::offset(part));
+  if (HAS_WEIGHT && READS_AHEAD) EACH_PART weights[part].read(a.weight + columns.first + Share::offset(part));
   Loaded now, next;
-  if (AHEAD == IN_REGISTERS) next.read(a, columns, worker * TEAMS + threadIdx.x / TEAM);
+  if (READS_AHEAD) next.read(a, columns, worker * TEAMS + threadIdx.x / TEAM);
 
   int turn = 0;
   ROLLED for (int64 first = worker * TEAMS; first < a.rows; first += step, turn ^= 1) {
     const int64 row = first + threadIdx.x / TEAM;
     const bool present = TEAMS == 1 || row < a.rows;
-    if (AHEAD == IN_REGISTERS) now = next, next.read(a, columns, row + step);
+    if (READS_AHEAD) now = next, next.read(a, columns, row + step);
     else now.read(a, columns, row);
-    EACH_PART if (AHEAD == IN_CACHE && row + step < a.rows) {
-      prefetch(a.dy + (row + step) * a.dy_stride + columns.first + Share::offset(part));
-      prefetch(a.saved + (row + step) * a.saved_stride + columns.first + Share::offset(part));
-    }
 
     Real sums[RMS ? 1 : 2] = {};  // of scaled * normal, and of scaled
     Real* slice_sums = a.slice_sums + 2 * row * slices;

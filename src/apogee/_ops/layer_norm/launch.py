@@ -27,7 +27,7 @@ from apogee._ops.layer_norm.reference import least_divisor, width_of_rows
 from apogee._runtime.gpu import Gpu, Source
 from apogee._runtime.tensors import width_of
 
-_JOINERS, (NOWHERE, IN_CACHE, IN_REGISTERS) = 128, range(3)  # as in the kernels
+_JOINERS = 128  # as in the kernels
 _REGISTERS = 2**16  # of a multiprocessor, on every card
 
 
@@ -35,8 +35,7 @@ class Shape(NamedTuple):
     team: int  # threads for each row, or each slice of one
     parts: int  # accesses of each operand that a thread holds
     registers: int  # that a thread may take
-    ahead: int = IN_CACHE  # where the backward fetches the next row meanwhile
-    holds_weight: bool = False  # from row to row
+    reads_ahead: bool = False  # whether the backward holds the weight and the next row, too
 
     @property
     def threads(self) -> int:
@@ -75,9 +74,14 @@ def forward_shape(chunks: int, is_double: bool) -> Shape:
     return Shape(*_team_for(chunks, 4, 4), 128 if is_double else 64)
 
 
-def backward_shape(chunks: int, held: int, is_double: bool) -> Shape:
-    """A thread needs `held` registers for each of its accesses, and about 32 beside them."""
+def backward_shape(chunks: int, held: int, ahead: int, is_double: bool) -> Shape:
+    """A thread needs `held` registers for each of its accesses, and `ahead` more to read the next row meanwhile."""
     most = min((48 if is_double else 96) // held, 4 if held > 8 else 8)
+    for registers, room in () if is_double else ((128, 80), (168, 144)):
+        parts = min(room // (held + ahead), most)
+        shape = Shape(*_team_for(chunks, power_of_two(parts + 1) // 2, 8), registers, reads_ahead=True)
+        if shape.threads * shape.resident * registers >= 0.8 * _REGISTERS:
+            return shape
     if chunks > 512 * most:
         return Shape(256, min(most, 2), 128)
     return Shape(*_team_for(chunks, most, 8), 128)
@@ -133,15 +137,17 @@ def plan_backward(
     strides, is_double = [layout.stride for layout in layouts], real is torch.float64
     summed = [each.dtype for each, sums in ((weight, sums_weight), (bias, sums_bias)) if sums]
     vector = vector_width([dy.dtype, saved.dtype, dtype, *[real] * is_double], width, *strides)
-    held = _registers(vector, dy.dtype) + _registers(vector, saved.dtype) + len(summed) * _registers(vector, real)
-    chosen = backward_shape(width // vector, held + 4 * from_output, is_double)
+    operands = _registers(vector, dy.dtype) + _registers(vector, saved.dtype)
+    held = operands + len(summed) * _registers(vector, real) + 4 * from_output
+    ahead = operands + (0 if weight is None else _registers(vector, weight.dtype))
+    chosen = backward_shape(width // vector, held, ahead, is_double)
     slices = divide_up(width, chosen.team * chosen.parts * vector)
     workers = min(
         divide_up(rows, chosen.threads // chosen.team), max(gpu.multiprocessors * chosen.resident // slices, 1)
     )
     header = variant(
         Real=real, Dy=dy.dtype, Saved=saved.dtype, Dx=dtype, FROM_OUTPUT=from_output, SUMS_WEIGHT=sums_weight,
-        SUMS_BIAS=sums_bias, AHEAD=chosen.ahead, HOLDS_WEIGHT=chosen.holds_weight,
+        SUMS_BIAS=sums_bias, READS_AHEAD=chosen.reads_ahead,
         **_switches(weight, bias, rms, plus_one), **chosen.constants(width, vector),
     )  # fmt: skip
     source = Source("_ops/layer_norm/backward.cu", header)
