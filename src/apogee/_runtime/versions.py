@@ -158,6 +158,6 @@ def _dynamo_exports() -> bool:
 is_tracing: Callable[[], Any] = torch._C._get_tracing_state  # a fifth of the cost of torch.jit.is_tracing
 current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)  # once CUDA runs
 # The compiler's own allocation, at a quarter of the cost of torch.empty
-EMPTY_ON_CURRENT_GPU = torch._C._dynamo.guards._empty_strided_cuda if TORCH >= (2, 4) else None
+EMPTY_ON_CURRENT_GPU = vars(torch._C._dynamo.guards)["_empty_strided_cuda"] if TORCH >= (2, 4) else None
 HAS_CUSTOM_OPS = TORCH >= (2, 4)
 HAS_FUSED_RMS_NORM = TORCH >= (2, 9)  # on CUDA only

@@ -47,7 +47,8 @@ backward = Pass(
 def _formula(x: Tensor, weight: Any, bias: Any, shape: Sequence[int], *options: Any) -> Tensor:
     """Torch's LayerNorm is wrong in forward mode over forward mode too. It serves where nobody can go that far."""
     is_recorded = (versions.is_compiling() or versions.is_tracing()) and not versions.is_transforming()
-    return reference.normalize(x, weight, bias, list(shape), *options[:4], spelt_out=not is_recorded)
+    eps, rms, plus_one, dtype = options[:4]
+    return reference.normalize(x, weight, bias, list(shape), eps, rms, plus_one, dtype, spelt_out=not is_recorded)
 
 
 def _from_input(

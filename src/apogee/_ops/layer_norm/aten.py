@@ -68,10 +68,11 @@ def _from_the_formula(shape: Sequence[int], eps: float, grads: Sequence[Any], in
     if not torch.is_grad_enabled():  # only under create_graph=True
         return None
     # The gradients' own node has the operands, and unlike the first one it never has them from a checkpoint.
-    node = next((grad.grad_fn for grad in grads if grad is not None), None)
+    node: Any = next((grad.grad_fn for grad in grads if grad is not None), None)
     if not hasattr(node, "_saved_input"):  # older torch spells its backward out here, which is right
         return None
-    x, weight = (each if each is None else each.view_as(each) for each in (node._saved_input, node._saved_weight))  # type: ignore[union-attr]
+    x, weight = node._saved_input, node._saved_weight
+    x, weight = x.view_as(x), weight if weight is None else weight.view_as(weight)
     y = reference.normalize(x, weight, None, list(shape), eps, False, False, x.dtype, spelt_out=True)
     asked = [index for index in (0, 1) if grads[index] is not None]
     found = (

@@ -98,6 +98,9 @@ PACKED_KERNEL(THREADS, RESIDENT) differentiate(const Arguments a) {
   ROLLED for (int64 first = worker * TEAMS; first < a.rows; first += step, turn ^= 1) {
     const int64 row = first + threadIdx.x / TEAM;
     const bool present = TEAMS == 1 || row < a.rows;
+    unsigned thread = threadIdx.x;
+    conceal(thread);  // or an address in each operand would take registers from row to row
+    const Share columns(slice, a.width, thread);
     if (READS_AHEAD) now = next, next.read(a, columns, row + step);
     else now.read(a, columns, row);
 

@@ -87,7 +87,11 @@ def _as_graph(step: Call) -> Call:
         step()
     with torch.cuda.graph(graph, stream=stream):
         step()
-    return lambda: (graph.replay(), step)  # which keeps the model alive
+
+    def replay(keeping_the_model_alive: Call = step) -> None:
+        graph.replay()
+
+    return replay
 
 
 def setup(contender: str, size: str, batch: int, length: int, device: torch.device) -> Call:
