@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 
 import apogee
 from support.compare import BF16, F64, assert_rounded, assert_same, exact
@@ -43,6 +44,27 @@ def read_without_gradients_first(z, y):
     return z.square().sum() / peak
 
 
+def written_before_a_function(z, y):
+    z.div_(0.7)
+    z[..., 0] = -9.0
+    return Doubled.apply(z).sin().sum()
+
+
+def hooked_before_a_function(z, y):
+    z.sum(), z.register_hook(lambda grad: 3 * grad)
+    return Doubled.apply(z).sin().sum()
+
+
+def hooked_at_its_node(z, y):
+    z.grad_fn.register_prehook(lambda grads: (3 * grads[0],))
+    return cross_entropy(z.view(-1, 7), y.view(-1))
+
+
+def reshaped_in_place(z, y):
+    z.transpose_(0, 1)
+    return z.sum() * z.shape[0]
+
+
 FUSED = {
     "flat": lambda z, y: cross_entropy(z.view(-1, z.size(-1)), y.view(-1)),
     "module": lambda z, y: nn.CrossEntropyLoss(reduction="sum", label_smoothing=0.1)(z.flatten(0, 1), y.flatten()),
@@ -60,6 +82,10 @@ READ = {
     "in_a_list": lambda z, y: torch.cat([z, z * 2]).cos().sum(),
     "written_through_a_view": written_through_a_view,
     "hooked": hooked,
+    "written_before_a_function": written_before_a_function,
+    "hooked_before_a_function": hooked_before_a_function,
+    "hooked_at_its_node": hooked_at_its_node,
+    "reshaped_in_place": reshaped_in_place,
     "read_without_gradients_first": read_without_gradients_first,
 }
 
@@ -92,6 +118,30 @@ def test_a_late_read_gives_the_old_logits(device, autocast):
     torch.optim.SGD(patched.parameters(), lr=1.0).step()
     assert logits.tolist() == wanted.tolist()
     assert_same(pickle.loads(pickle.dumps(logits)), wanted)
+
+
+@needs_torch(2, 8)
+@pytest.mark.parametrize("loss", [FUSED["flat"], READ["both"]], ids=["fusable", "read"])
+def test_logits_that_are_given_to_a_checkpoint(loss):
+    (stock, patched, x, y), dy = heads("cpu"), torch.tensor(1.5)
+
+    def checkpointed(x):
+        logits = patched(x)
+        return checkpoint(loss, logits, y, use_reentrant=False) + 0 * logits.argmax()
+
+    for mine, want in zip(results(patched, x, dy, checkpointed), results(stock, x, dy, lambda x: loss(stock(x), y))):
+        assert_rounded(mine, exact(want), operations=64)
+
+
+def test_a_gradient_that_would_miss_a_part_raises():
+    _, patched, x, y = heads("cpu")
+    logits = patched(x)
+    with pytest.raises(RuntimeError, match="does not pass through them"):
+        torch.autograd.grad(FUSED["flat"](logits, y) + logits.sum(), logits)
+    logits = patched(x)
+    logits[0].mul_(2)
+    with pytest.raises(RuntimeError, match="after a write to a view"):
+        Doubled.apply(logits).sum().backward()
 
 
 def test_what_cannot_be_right_raises():

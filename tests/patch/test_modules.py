@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import parametrize, prune
 
 import apogee
 from support.compare import BF16, F32, F64, assert_rounded, assert_same, exact, name_of
@@ -87,6 +88,7 @@ OTHERS = {
     "a_detached_part": lambda: Norm(lambda normal, weight, x: normal.detach() * weight + 0 * x),
     "relu": lambda: Gated(nn.ReLU()),
     "dropout": lambda: Gated(nn.SiLU(), between=nn.Dropout(0.1)).eval(),
+    "a_rare_dropout": lambda: Gated(lambda x: functional.dropout(functional.silu(x), 1e-5)),
     "a_far_clamp": lambda: Gated(lambda x: functional.silu(x.clamp(max=100))),
 }
 
@@ -127,6 +129,57 @@ def test_a_norm_keeps_its_dtype_and_follows_later_changes(device, formula, dtype
     assert norm(x.to(BF16)).dtype is dtype
     norm.variance_epsilon, norm.weight = 2.0, nn.Parameter(torch.randn(16, device=device))
     assert_rounded(norm(x), exact(Norm.forward(norm, x)))
+
+
+CHANGES = {
+    "pruned_bias": lambda model: prune.l1_unstructured(model[0], "bias", 0.5),
+    "parametrized_bias": lambda model: parametrize.register_parametrization(model[0], "bias", nn.Tanh()),
+    "another_class": lambda model: setattr(model[0], "__class__", nn.Identity),
+    "another_formula": lambda model: setattr(model[2], "formula", like_gemma),
+    "another_activation": lambda model: setattr(model[1], "act", torch.relu),
+    "another_slope": lambda model: setattr(model[3].between, "negative_slope", 0.5),
+    "a_childs_forward": lambda model: setattr(model[3].act, "forward", torch.relu),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_after_patching_counts(name):
+    layers = nn.LayerNorm(16), Gated(functional.silu), Norm(like_llama), Gated(nn.SiLU(), between=nn.LeakyReLU(1.0))
+    stock, x = filled(nn.Sequential(*layers), "cpu", F64), torch.randn(3, 16, dtype=F64)
+    patched = copy.deepcopy(stock)
+    assert apogee.patch(patched).applied == ["0", "1", "2", "3"]
+    for model in (stock, patched):
+        CHANGES[name](model)
+    assert_rounded(patched(x), exact(stock(x)), operations=64)
+
+
+def test_an_mlp_that_casts_for_its_last_weight():
+    class LikeT5(Gated):
+        def forward(self, x):
+            return self.w2((self.act(self.w1(x)) * self.w3(x)).to(self.w2.weight.dtype))
+
+    mlp, x = LikeT5(nn.SiLU()), torch.randn(3, 16)
+    assert apogee.patch(mlp).applied == [""]
+    mlp.w2.double()
+    assert_same(mlp(x), LikeT5.forward(mlp, x))
+
+
+def test_norms_that_a_probe_would_mistake_are_skipped():
+    loose, planes = Norm(like_llama), Norm(like_llama)
+    del loose.weight
+    loose.weight, planes.weight = torch.ones(24), nn.Parameter(torch.ones(1, 1, 16))
+    assert apogee.patch(nn.Sequential(loose, planes)).skipped == {
+        "0": "its tensor 'weight' is no parameter",
+        "1": "its weight has the shape [1, 1, 16]",
+    }
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_is_skipped():
+    model, x = nn.Sequential(nn.LayerNorm(16), torch.jit.script(nn.LayerNorm(16))), torch.randn(3, 16)
+    wanted, report = model(x), apogee.patch(model)
+    assert (report.applied, report.skipped) == (["0"], {"1": "it is TorchScript"})
+    assert_rounded(model(x), exact(wanted))
 
 
 def test_the_check_leaves_no_trace_and_hooks_still_fire():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Iterable
 
-from torch import nn
+from torch import jit, nn
 
 from apogee._patch import attention, binding, head, mlp, norm, probing, readers
 from apogee._patch.report import Report
@@ -67,9 +67,12 @@ def _heads_of(model: nn.Module) -> list[Any]:
 
 def _examine(modules: dict[str, nn.Module], heads: list[Any]) -> dict[str, tuple[str, Any]]:
     """For each candidate its kind, and either its replacement with the settings for it, or why it has none."""
-    found = {}
+    found: dict[str, tuple[str, Any]] = {}
     with probing.leaving_no_trace():
         for name, module in modules.items():
+            if isinstance(module, jit.ScriptModule):
+                found[name] = ("script", binding.obstacle(module))
+                continue
             for kind in [head] if any(module is each for each in heads) else [attention, norm, mlp]:
                 if kind.is_candidate(module):
                     found[name] = (kind.KIND, probing.verdict_of(kind.examine, module))

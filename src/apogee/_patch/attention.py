@@ -64,6 +64,7 @@ class _Globals(dict):
 
     def __init__(self, real: dict[str, Any]) -> None:
         super().__init__(__builtins__=real.get("__builtins__", __builtins__))
+        self["__package__"] = real.get("__package__")  # a relative import looks it up directly
         self.real = real
 
     def __missing__(self, name: str) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import types
-from typing import Any, Callable, ContextManager
+from typing import Any, Callable, ContextManager, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,27 @@ from torch.nn.modules import module as torchs
 from apogee._runtime.versions import has_dispatch_mode, is_compiling, is_tracing, is_transforming
 
 REPLICATE = "_replicate_for_data_parallel"
+_PREFIX = f"{__package__}."
 _ACCELERATES = "_old_forward"  # accelerate's hooks own `forward`, and call this
+
+
+class Look(NamedTuple):
+    """What a module was when it was examined. Once that changes, it runs its own code again."""
+
+    kind: Any
+    attributes: dict[str, Any]
+
+    def fits(self, module: Any) -> bool:
+        """A class that only adds to the old one will do, as FSDP's does."""
+        same_code = type(module) is self.kind or getattr(type(module), "forward", None) is self.kind.forward
+        return same_code and self.attributes.items() <= vars(module).items()
+
+
+def look_of(module: nn.Module, followed: Any = None) -> Look:
+    """`followed` names an attribute that our forward reads at each call."""
+    public = {name: x for name, x in vars(module).items() if name[0] != "_" and name not in ("training", "forward")}
+    switches = {name: x for name, x in public.items() if isinstance(x, (int, float, str, type(None))) or callable(x)}
+    return Look(type(module), {name: x for name, x in switches.items() if name != followed})
 
 
 def _slot(module: nn.Module) -> str:
@@ -22,7 +42,7 @@ def _slot(module: nn.Module) -> str:
 
 
 def _is_ours(function: Any) -> bool:
-    return type(function) is functools.partial and function.func.__module__.startswith(__package__ + ".")
+    return type(function) is functools.partial and str(getattr(function.func, "__module__", "")).startswith(_PREFIX)
 
 
 def obstacle(module: nn.Module) -> str | None:

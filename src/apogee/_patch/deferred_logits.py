@@ -6,26 +6,44 @@ own code does the shift and the divisor. Anything else computes the logits once,
 
 from __future__ import annotations
 
+import contextlib
 import math
 import weakref
 from typing import Any, Callable, NamedTuple, Optional, Sequence
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map_only
 
 from apogee._runtime.tensors import is_plain
 from apogee._runtime.versions import autocast_dtype, eager_only
 from apogee.nn import functional
 
-_PROPERTIES = (
-    "shape dtype device requires_grad ndim layout is_cuda is_cpu is_meta is_sparse is_nested is_leaf _base grad_fn"
-)
+_PROPERTIES = "shape dtype device requires_grad ndim layout is_cuda is_cpu is_meta is_sparse is_nested is_leaf"
 _METADATA = {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()}
 _METADATA |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.element_size, Tensor.get_device}
-_METADATA |= {Tensor.is_floating_point, torch.is_floating_point, Tensor.is_complex, Tensor.__hash__}
+_METADATA |= {Tensor.is_floating_point, torch.is_floating_point, Tensor.is_complex}
+_IDENTITY = {Tensor.__hash__, Tensor._base.__get__}  # type: ignore[union-attr]
 # These hook every output of a forward to learn when the backward starts, and the loss tells them that too.
 _SHARDING_LIBRARIES = ("torch.", "deepspeed.", "fairscale.")
+_CURE = "pass the head's name to apogee.patch in `skip`."
+
+
+def _saving_hooks() -> Any:
+    """Those in force. Each region of `checkpoint` has its own."""
+    find = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return None if find is None else find(True)
+
+
+def _unpack(saved: tuple[Tensor, int]) -> Tensor:
+    if saved[0]._version != saved[1]:  # under hooks, autograd does not look
+        raise RuntimeError("A tensor that the gradient of the logits needs has been modified by an inplace operation.")
+    return saved[0]
+
+
+def _history(plain: Tensor) -> Any:
+    """It changes with each write that autograd records, also through a view."""
+    return (plain if plain._base is None else plain._base).grad_fn
 
 
 class _Family:
@@ -36,25 +54,47 @@ class _Family:
         self._sources = [(each, each._version) for each in (hidden, weight, bias) if each is not None]
         self.members: list[weakref.ref[DeferredLogits]] = []  # in the order of their birth
         self.may_fuse, self.has_fused = True, False
+        self._hooks_at_birth = _saving_hooks()
+
+    def is_in_other_region(self) -> bool:
+        """A checkpoint that was given these logits runs twice, and must save the same tensors each time."""
+        return _saving_hooks() not in (None, self._hooks_at_birth)
 
     def require_unchanged(self) -> None:
         if any(tensor._version != version or not is_plain(tensor) for tensor, version in self._sources):
             raise RuntimeError(
                 "These logits can no longer be computed, since the head's weight or input has been changed or freed. "
-                "Read them earlier, or pass the head's name to apogee.patch in `skip`."
+                f"Read them earlier, or {_CURE}"
             )
 
     def compute(self) -> None:
         """All at once, so that a write to one reaches its views, and nothing else."""
         self.require_unchanged()
         self.may_fuse, waiting = False, [member() for member in self.members]
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(self.weight.device.type, enabled=False):
+        apart = torch.autograd.graph.saved_tensors_hooks(lambda tensor: (tensor.detach(), tensor._version), _unpack)
+        saving, kind = apart if self.is_in_other_region() else contextlib.nullcontext(), self.weight.device.type
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(kind, enabled=False), saving:
             while waiting:
                 member = waiting.pop(0)
                 if member is not None and member._plain is None:
                     member._plain, member._make = member._make(), None
                     for hook in member._hooks:
                         member._plain.register_hook(hook)
+                    member._way.history = _history(member._plain)
+
+
+class _Way:
+    """A gradient's way through a stand-in itself, which a user's own Function takes: it skips `__torch_function__`."""
+
+    history: Any = None  # of the values that it leads to
+    is_outdated = False
+
+    def require_current(self) -> None:
+        if self.is_outdated:
+            raise RuntimeError(
+                "An autograd.Function got these logits after a write to a view of them. "
+                f"Give it `logits[...]`, or {_CURE}"
+            )
 
 
 class _Recipe(NamedTuple):
@@ -67,11 +107,11 @@ class _Recipe(NamedTuple):
 
 
 class _Defer(torch.autograd.Function):
-    """A user's own Function skips `__torch_function__`, so the gradient needs a way through the stand-in itself."""
+    """The way to the head's operands."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, recipe: _Recipe) -> Tensor:
-        ctx.operands, ctx.recipe = (hidden, weight, bias), recipe
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, recipe: _Recipe, way: _Way) -> Tensor:
+        ctx.operands, ctx.recipe, ctx.way = (hidden, weight, bias), recipe, way
         ctx.set_materialize_grads(False)
         shape = (*hidden.shape[:-1], weight.shape[0])
         return Tensor._make_wrapper_subclass(DeferredLogits, shape, dtype=recipe.dtype, device=hidden.device)
@@ -79,7 +119,8 @@ class _Defer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
         if grad is None:
-            return (None,) * 4
+            return (None,) * 5
+        ctx.way.require_current()
         differentiable = torch.is_grad_enabled()
         with torch.enable_grad():
             operands = [each if each is None else each.view_as(each) for each in ctx.operands]
@@ -90,9 +131,33 @@ class _Defer(torch.autograd.Function):
         return tuple(next(found) if wanted else None for wanted in ctx.needs_input_grad)
 
 
+class _Rejoin(torch.autograd.Function):
+    """The way to the values, once these have been written or hooked."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: DeferredLogits, plain: Tensor) -> Tensor:
+        ctx.way = logits._way = _Way()
+        ctx.way.history = _history(plain)
+        ctx.mark_dirty(logits)
+        return logits
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        ctx.way.require_current()
+        return None, grad
+
+
+def _rejoin(logits: DeferredLogits) -> None:
+    with torch._C.DisableTorchFunctionSubclass():
+        if logits.shape == logits._plain.shape and logits._plain.requires_grad:
+            _Rejoin.apply(logits, logits._plain)
+            logits._own_writes += 1
+
+
 def _new(family: _Family, recipe: _Recipe, make: Callable[[], Tensor]) -> DeferredLogits:
-    logits = _Defer.apply(recipe.hidden, family.weight, family.bias, recipe)
-    vars(logits).update(_family=family, _recipe=recipe, _make=make, _plain=None, _hooks=[])
+    way = _Way()
+    logits = _Defer.apply(recipe.hidden, family.weight, family.bias, recipe, way)
+    vars(logits).update(_family=family, _recipe=recipe, _make=make, _plain=None, _hooks=[], _way=way, _own_writes=0)
     family.members.append(weakref.ref(logits))
     return logits
 
@@ -105,7 +170,17 @@ def defer(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _computed(logits: DeferredLogits) -> Any:
     if logits._plain is None:
         logits._family.compute()
+    if torch.is_grad_enabled():
+        with torch._C.DisableTorchFunctionSubclass():
+            if logits._version != logits._own_writes:
+                raise RuntimeError(f"An autograd.Function wrote to these logits. Give it `logits[...]`, or {_CURE}")
+    elif _history(logits._plain) is not logits._way.history:  # the reader may be a Function's forward
+        logits._way.is_outdated = True
     return logits._plain
+
+
+def _deferred_in(*values: Any) -> list[DeferredLogits]:
+    return [each for each in tree_flatten(values)[0] if isinstance(each, DeferredLogits)]
 
 
 def _on_values(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -119,24 +194,32 @@ class DeferredLogits(Tensor):
     _make: Any
     _plain: Any
     _hooks: list[Any]
+    _way: _Way
+    _own_writes: int
 
     @classmethod
     @eager_only
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _METADATA:
+        logits, name = args[0] if args else None, getattr(function, "__name__", "")
+        if isinstance(logits, cls) and _knows(logits, function):
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **(kwargs or {}))
-        logits, name = args[0] if args else None, getattr(function, "__name__", "")
-        if isinstance(logits, cls) and name in ("register_hook", "retain_grad"):
-            _require_gradient(logits, *args[1:])
+        watches = isinstance(logits, cls) and name in ("register_hook", "retain_grad")
+        for each in [args[0]] if watches else _deferred_in(args[1:2]) if function is torch.autograd.grad else ():
+            _require_gradient(each, *(args[1:] if watches else ()))
         if isinstance(logits, cls) and logits._plain is None:
             if name == "register_hook":
                 return _register_hook(logits, *args[1:], **(kwargs or {}))
-            if logits._family.may_fuse and torch.is_grad_enabled():
+            if logits._family.may_fuse and torch.is_grad_enabled() and not logits._family.is_in_other_region():
                 result = _stay_deferred(function, name, logits, args[1:], kwargs or {})
                 if result is not None:
                     return result
-        return _on_values(function, args, kwargs)
+        result = _on_values(function, args, kwargs)
+        for family in {each._family for each in _deferred_in(args, kwargs)} if torch.is_grad_enabled() else ():
+            for member in [reference() for reference in family.members]:
+                if member is not None and (watches or _history(member._plain) is not member._way.history):
+                    _rejoin(member)
+        return result
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -146,12 +229,18 @@ class DeferredLogits(Tensor):
         return _computed(self).__reduce_ex__(protocol)
 
 
+def _knows(logits: DeferredLogits, function: Any) -> bool:
+    """Whether the stand-in has the answer. Before the loss, whoever asks for the node may want to hook it."""
+    asks_node = function == Tensor.grad_fn.__get__ and logits._family.has_fused  # type: ignore[union-attr]
+    return function in _IDENTITY or (logits._plain is None and (function in _METADATA or asks_node))
+
+
 def _require_gradient(logits: DeferredLogits, hook: Any = None) -> None:
     origin = getattr(getattr(hook, "func", hook), "__module__", None) or ""
     if logits._family.has_fused and not origin.startswith(_SHARDING_LIBRARIES):
         raise RuntimeError(
             "The loss was computed without these logits, so its gradient does not pass through them. "
-            "To see that gradient, pass the head's name to apogee.patch in `skip`."
+            f"To see that gradient, {_CURE}"
         )
 
 

@@ -13,6 +13,7 @@ from apogee._ops.gated import gated, gated_linear
 from apogee._ops.gated.reference import ACTIVATIONS
 from apogee._patch import binding, probing
 from apogee._runtime.tensors import FLOATS
+from apogee._runtime.versions import autocast_dtype
 
 KIND = "gated MLP"
 _WIDTH = 8  # of the stand-in's input and output
@@ -22,7 +23,9 @@ class Settings(NamedTuple):
     inputs: tuple[str, ...]  # the names of the projections: gate and up, or one for both
     down: str
     activation: int
-    others: tuple[tuple[str, type], ...]  # the children that our forward passes over
+    others: tuple[tuple[str, binding.Look], ...]  # the children that our forward passes over
+    look: binding.Look
+    casts: bool  # the product to the dtype of the last weight, as T5 does, which keeps that one in float32
 
 
 def _projections(module: nn.Module) -> dict[str, tuple[int, int]]:
@@ -52,7 +55,7 @@ def _linear(inputs: int, outputs: int) -> nn.Module:
 
 def examine(module: nn.Module) -> Any:
     sizes = _projections(module)
-    others = tuple((name, type(child)) for name, child in module.named_children() if name not in sizes)
+    others = tuple((name, binding.look_of(child)) for name, child in module.named_children() if name not in sizes)
     for inputs, down in _wirings(module):
         children = {name: _linear(_WIDTH, sizes[name][1]) for name in inputs}
         twin = probing.stand_in(module, lambda tensor: tensor, {**children, down: _linear(sizes[down][0], _WIDTH)})
@@ -64,11 +67,21 @@ def examine(module: nn.Module) -> Any:
             except RuntimeError:  # the widths do not fit this wiring
                 break
         for activation in ACTIVATIONS.values() if len(trials) == len(probing.SCALES) else ():
-            settings = Settings(inputs, down, activation, others)
+            settings = Settings(inputs, down, activation, others, binding.look_of(module), False)
             ours = functools.partial(_apart, gated.by_formula, twin, settings)
             if all(probing.agree(probing.outcome(ours, [x], list(twin.parameters())), theirs) for x, theirs in trials):
-                return forward, settings
+                return forward, settings._replace(casts=_casts(twin, down))
     return probing.DIFFERS
+
+
+def _casts(twin: nn.Module, down: str) -> bool:
+    weights = getattr(twin, down)._parameters
+    weights.update({name: each.double() for name, each in weights.items()})
+    try:
+        twin.forward(probing.random(2, _WIDTH))
+    except RuntimeError:  # the dtypes differ
+        return False
+    return True
 
 
 def _gate_and_up(module: nn.Module, settings: Settings, x: Tensor) -> tuple[Any, Any]:
@@ -81,9 +94,14 @@ def _apart(op: Callable[..., Tensor], module: nn.Module, settings: Settings, x: 
     return getattr(module, settings.down)(op(*_gate_and_up(module, settings, x), settings.activation))
 
 
-def _can_pass_over(child: Any, kind: type) -> bool:
-    is_idle = not (isinstance(child, nn.Dropout) and child.p and child.training)
-    return type(child) is kind and is_idle and not binding.has_hooks(child)
+def _can_pass_over(child: Any, look: binding.Look) -> bool:
+    return look.fits(child) and "forward" not in vars(child) and not binding.has_hooks(child)
+
+
+def _would_cast(module: nn.Module, settings: Settings, x: Tensor) -> bool:
+    weights = [getattr(module, name).weight for name in (settings.inputs[0], settings.down)]
+    are_alike = all(getattr(weight, "dtype", None) is x.dtype for weight in weights)
+    return not are_alike and autocast_dtype(x.device.type) is None
 
 
 def forward(module: Any, settings: Settings, *args: Any, **kwargs: Any) -> Any:
@@ -91,6 +109,8 @@ def forward(module: Any, settings: Settings, *args: Any, **kwargs: Any) -> Any:
     if not (
         is_usual
         and args[0].dtype in FLOATS
+        and settings.look.fits(module)
+        and not (settings.casts and _would_cast(module, settings, args[0]))
         and all(_can_pass_over(module._modules.get(n), k) for n, k in settings.others)
     ):
         return type(module).forward(module, *args, **kwargs)

@@ -25,6 +25,8 @@ class Settings(NamedTuple):
     eps: Any  # the name of the attribute that holds it, or else the number
     ranks: tuple[int, ...]  # of the inputs on which it agreed
     dtypes: dict[Any, torch.dtype]  # of the module's own results, as calls have shown them
+    look: binding.Look
+    parameters: tuple[str, ...]  # pruning and parametrizing move them elsewhere
     narrows: bool = False  # only matrix products read the output, so it may have autocast's dtype
 
 
@@ -45,8 +47,7 @@ def _shape_of(module: Any) -> tuple[int, ...] | None:
 
 def _compute(op: Callable[..., Tensor], module: Any, settings: Settings, x: Tensor, dtype: torch.dtype) -> Tensor:
     """Everything is read at each call, since PEFT and others replace it."""
-    weight = getattr(module, "weight", None) if "weight" in module._parameters else None
-    bias = module.bias if "bias" in module._parameters else None
+    weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
     eps = getattr(module, settings.eps) if type(settings.eps) is str else settings.eps
     shape = (_shape_of(module) or x.shape[-1:]) if weight is None else weight.shape
     eps = default_eps(x) if eps is None else float(eps)
@@ -55,8 +56,10 @@ def _compute(op: Callable[..., Tensor], module: Any, settings: Settings, x: Tens
 
 def examine(module: nn.Module) -> Any:
     shape = _shape_of(module) or (24,)
-    if not 1 < torch.Size(shape).numel() <= 2**20:
+    if min(shape) < 2 or torch.Size(shape).numel() > 2**20:  # a size of 1 is there to broadcast
         return f"its weight has the shape {list(shape)}"
+    for name in (name for name, value in vars(module).items() if isinstance(value, Tensor)):
+        return f"its tensor {name!r} is no parameter"
     twins = [probing.stand_in(module, lambda t, s=s: probing.random(*t.shape, scale=s)) for s in (1.0, 1e4)]  # type: ignore[misc]
     twins[0].training, twins[1].training = True, False
     trials, failure = [], None
@@ -73,7 +76,7 @@ def examine(module: nn.Module) -> Any:
         name for name, value in vars(module).items() if "eps" in name and isinstance(value, (float, int, type(None)))
     ]
     for eps, rms, plus_one in itertools.product([*names, *_USUAL_EPS], (True, False), (False, True)):
-        settings = Settings(rms, plus_one, eps, ranks, {})
+        settings = Settings(rms, plus_one, eps, ranks, {}, binding.look_of(module, eps), tuple(module._parameters))
         if all(probing.agree(_our_outcome(twin, settings, x), theirs) for twin, x, theirs in trials):
             return forward, settings
     return probing.DIFFERS
@@ -84,13 +87,15 @@ def _our_outcome(twin: nn.Module, settings: Settings, x: Tensor) -> list[Any]:
     return probing.outcome(compute, [x], list(twin.parameters()))
 
 
+def _is_as_examined(module: nn.Module, settings: Settings) -> bool:
+    return tuple(module._parameters) == settings.parameters and settings.look.fits(module)
+
+
 def forward(module: Any, settings: Settings, *args: Any, **kwargs: Any) -> Any:
-    if kwargs or len(args) != 1 or binding.is_watched():
+    if kwargs or len(args) != 1 or binding.is_watched() or not _is_as_examined(module, settings):
         return type(module).forward(module, *args, **kwargs)
-    x, weight = args[0], getattr(module, "weight", None)
-    is_usual = binding.is_ordinary(x) and (
-        weight is None or (binding.is_ordinary(weight) and "weight" in module._parameters)
-    )
+    x, weight = args[0], module._parameters.get("weight")
+    is_usual = binding.is_ordinary(x) and (weight is None or binding.is_ordinary(weight))
     if not is_usual or x.dim() not in settings.ranks or x.dtype not in FLOATS:
         return type(module).forward(module, x)
     cast = autocast_dtype("cuda" if x.is_cuda else x.device.type)

@@ -64,16 +64,18 @@ def stand_in(module: nn.Module, make: Callable[[Tensor], Tensor], children: Mapp
 
 
 def outcome(function: Callable[..., Any], inputs: Sequence[Tensor], parameters: Sequence[Tensor] = ()) -> list[Any]:
-    """The outputs, and the gradients of the inputs and the parameters."""
+    """The outputs, and the gradients of the inputs and the parameters. A rare dropout shows only in its draws."""
+    before = torch.get_rng_state()
     found = function(*(each.clone() for each in inputs))
+    manner = (type(found), torch.equal(before, torch.get_rng_state()))
     outputs = list(found) if isinstance(found, tuple) else [found]
     weights = [torch.arange(each.numel(), device=CPU).float().cos().view(each.shape) for each in outputs]
     leaves = [each for each in (*inputs, *parameters) if each.requires_grad]
-    return [type(found), *outputs, *torch.autograd.grad(outputs, leaves, weights, allow_unused=True)]
+    return [manner, *outputs, *torch.autograd.grad(outputs, leaves, weights, allow_unused=True)]
 
 
 def agree(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
-    return len(ours) == len(theirs) and ours[0] is theirs[0] and all(map(_is_close, ours[1:], theirs[1:]))
+    return len(ours) == len(theirs) and ours[0] == theirs[0] and all(map(_is_close, ours[1:], theirs[1:]))
 
 
 def _is_close(ours: Tensor | None, theirs: Tensor | None) -> bool:
