@@ -54,6 +54,26 @@ def test_fused_adam_tracks_torchs_adamw(stage):
     assert_close(trained_by_deepspeed(zero_optimization={"stage": stage})[0], trained_by_torch())
 
 
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_zero_goes_on_from_its_checkpoint(stage, tmp_path):
+    def started():
+        model, batches = start()
+        optimizer = FusedAdam([{"params": layer.parameters()} for layer in model[::2]], **OPTIONS)
+        config = dict(train_micro_batch_size_per_gpu=32, gradient_clipping=CLIP, zero_optimization={"stage": stage})
+        return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0], batches.split(2)
+
+    for first, beyond in ((0, 3), (3, 6)):
+        engine, pairs = started()
+        if first:
+            engine.load_checkpoint(tmp_path)
+        for pair in pairs[first:beyond]:
+            engine.backward(loss_of(engine, pair))
+            engine.step()
+        engine.save_checkpoint(tmp_path)
+    with deepspeed.zero.GatheredParameters(list(engine.parameters())):
+        assert_close(engine.module.state_dict(), trained_by_torch())
+
+
 def test_amp_with_accumulation_stays_close_to_float32(calls_of):
     wanted, blocks = trained_by_torch(), calls_of(amp, "scale_loss")
     weights, dtypes = trained_by_deepspeed(amp={"enabled": True, "opt_level": "O1"})

@@ -197,3 +197,31 @@ def test_a_replayed_step_sees_a_loaded_checkpoint_and_written_weights(emulated, 
 
 def keeping(function, held):
     return lambda *given, **options: held.append(function(*given, **options)) or held[-1]
+
+
+def resume_as_megatron(optimizer, groups, tensors):
+    """Its DistributedOptimizer loads its own groups to allocate, then the saved ones, and then fills every key."""
+    params = optimizer.param_groups[0]["params"]
+    for given in (optimizer.state_dict()["param_groups"], groups):
+        blank = {i: {key: torch.empty_like(p) for key in ("exp_avg", "exp_avg_sq")} for i, p in enumerate(params)}
+        optimizer.load_state_dict({"state": optimizer.state_dict()["state"] or blank, "param_groups": given})
+    for param, saved in zip(params, tensors):
+        for key, tensor in {"param": param, **optimizer.state[param]}.items():
+            tensor.detach().copy_(saved[key])
+
+
+@pytest.mark.parametrize("steps_before", [0, 3, 5])
+def test_megatrons_way_to_resume(device, steps_before):
+    params, resumed = make_params(device, F32), make_params(device, F32)
+    first, second = FusedAdam(params), FusedAdam(resumed)
+    train(first, params, range(3))
+    train(second, resumed, range(steps_before))
+    tensors = [{"param": p, **{key: first.state[p][key] for key in ("exp_avg", "exp_avg_sq")}} for p in params]
+    resume_as_megatron(second, first.state_dict()["param_groups"], tensors)
+    for optimizer, own in ((first, params), (second, resumed)):
+        set_grads(own, 3)
+        own[0].grad = None  # its count must not move on with the group's
+        optimizer.step()
+        train(optimizer, own, [4])
+    assert_same(resumed, params)
+    assert [int(second.state[param]["step"]) for param in resumed[:2]] == [4, 5]

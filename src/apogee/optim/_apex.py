@@ -79,6 +79,9 @@ class ApexOptimizer(FusedOptimizer):
     def _count_of_uncounted(self, group: Group) -> Any:
         return group.get("step", 0)
 
+    def _leaves_count_to_group(self, group: Group) -> bool:
+        return "step" in group and not self._captured and not self._counts_on_device(group, self._may_skip())
+
     def _forget_other_groups(self) -> None:
         super()._forget_other_groups()
         self._group_steps.keep_only(self.param_groups)
@@ -153,6 +156,8 @@ class ApexOptimizer(FusedOptimizer):
         for index, group in enumerate(self.param_groups):  # so that a load can tell if someone has edited the count
             if "step" in group:
                 saved[SETTINGS_KEY][f"step of group {index}"] = group["step"]
+            elif self._has_group_step(group):  # Megatron allocates the moments by loading them beside these groups
+                saved["param_groups"][index]["step"] = 0
         return saved
 
     def _adapt_group(self, name: str, group: Group, theirs: Group, saved: Mapping[str, Any]) -> None:
@@ -202,7 +207,10 @@ class ApexOptimizer(FusedOptimizer):
             or not all(c is None or counts.holds(*(p, c)) for p, c in enumerate(held))
         ):
             return False
-        return self._group_steps.was_written(present) or int(theirs["step"]) != int(present.get("step", 0))
+        adds_nothing = SETTINGS_KEY not in saved and all(c is None or int(c) == int(theirs["step"]) for c in held)
+        return (
+            adds_nothing or self._group_steps.was_written(present) or int(theirs["step"]) != int(present.get("step", 0))
+        )
 
     def _after_load(self, saved: Mapping[str, Any]) -> None:
         super()._after_load(saved)

@@ -111,6 +111,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         """For state that someone filled in without a count."""
         raise RuntimeError(f"{type(self).__name__} cannot go on from a parameter's state that has no 'step'.")
 
+    def _leaves_count_to_group(self, group: Group) -> bool:
+        """Whether state that is loaded without a count gets one only in the next step.
+
+        Megatron goes on to fill each key that it finds in the state, and its checkpoints have only Apex's.
+        """
+        return False
+
     def _uses_count(self, group: Group) -> bool:
         return self._rule(group)[0].takes_step
 

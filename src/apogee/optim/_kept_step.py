@@ -232,6 +232,10 @@ class KeptStep:
         if not optimizer._counts_steps(group):
             return None
         starts = {}
+        for position, param in enumerate(group["params"]) if "step" in group else ():  # before that count moves on
+            idle = optimizer.state.get(param, {})
+            if COUNT_KEY not in idle and any(idle.get(key) is not None for key in form.keys):
+                starts[position] = optimizer._count_of_uncounted(group)
         for member in members:
             before = optimizer.state.get(member.param, {})
             has_moments, has_count = any(before.get(key) is not None for key in form.keys), COUNT_KEY in before

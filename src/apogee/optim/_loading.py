@@ -63,7 +63,8 @@ def load(optimizer: FusedOptimizer, state_dict: Mapping[str, Any]) -> None:
 
 def _require_counts(optimizer: FusedOptimizer, groups: Sequence[Group], states: Mapping[Any, State]) -> None:
     for index, group in enumerate(groups):
-        for position, param in enumerate(group["params"]) if optimizer._counts_steps(group) else ():
+        is_needed = optimizer._counts_steps(group) and not optimizer._leaves_count_to_group(group)
+        for position, param in enumerate(group["params"]) if is_needed else ():
             if param in states and COUNT_KEY not in states[param]:
                 try:
                     count = float(optimizer._count_of_uncounted(group))
