@@ -130,3 +130,19 @@ def test_a_buffer_of_none_is_new():
     set_grads(params, 0)
     optimizer.step()
     assert_same(optimizer.state[params[0]]["momentum_buffer"], params[0].grad)
+
+
+def test_groups_that_take_their_steps_in_turn_keep_their_counts(device):
+    """As under DeepSpeed's ZeRO."""
+    early, late, other = params = [torch.ones(3, device=device, requires_grad=True) for _ in range(3)]
+    optimizer = FusedAdam([{"params": [early, late]}, {"params": [other]}])
+    groups = optimizer.param_groups
+    for step in range(3):
+        for param in params if step == 2 else (early, other):
+            param.grad = torch.ones_like(param)
+        if step == 2:
+            groups[1]["step"] = 10
+        for group in groups:
+            optimizer.param_groups = [group]
+            optimizer.step()
+    assert [int(optimizer.state[param]["step"]) for param in params] == [3, 1, 11]

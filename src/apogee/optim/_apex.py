@@ -84,7 +84,7 @@ class ApexOptimizer(FusedOptimizer):
 
     def _forget_other_groups(self) -> None:
         super()._forget_other_groups()
-        self._group_steps.keep_only(self.param_groups)
+        self._group_steps.keep_only(self._groups_in_use(self._group_steps.groups()))
 
     def _follow_group_step(self, group: Group) -> None:
         """Obey a client's write, unless the parameters' own counts came with it."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Hashable, Mapping, Sequence
+from typing import Any, ClassVar, Hashable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -259,7 +259,13 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _forget_other_groups(self) -> None:
         self._rates.keep_only(self.param_groups)
-        self._counts.keep_only(self.param_groups)
+        self._counts.keep_only(self._groups_in_use(counts.group for counts in self._counts.of.values()))
+
+    def _groups_in_use(self, known: Iterable[Group]) -> list[Group]:
+        """Also those that are only set aside, as DeepSpeed does to step one group at a time."""
+        present = {id(param) for group in self.param_groups for param in group["params"]}
+        apart = [group for group in known if present.isdisjoint(map(id, group["params"]))]
+        return [*self.param_groups, *(group for group in apart if any(map(self.state.get, group["params"])))]
 
     def _begin_capture(self, bound: Bound) -> None:
         for cohort, plan in bound:

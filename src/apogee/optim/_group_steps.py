@@ -30,6 +30,9 @@ class GroupSteps:
     def knows(self, group: Group) -> bool:
         return id(group) in self._left
 
+    def groups(self) -> list[Group]:
+        return [left.group for left in self._left.values()]
+
     def accept(self, group: Group) -> None:
         value = group.get("step", 0)
         self._left[id(group)] = _Left(group, value, _version(value))
