@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional as torchs
 
 import apogee
+from apex import amp
 from apogee._ops.linear_cross_entropy import chunks
 from apogee.nn import functional
 from support.compare import BF16, F16, F32, F64, assert_rounded, assert_same, exact, name_of
@@ -163,3 +164,13 @@ X, Y = torch.ones(2, 4), torch.zeros(2, dtype=torch.int64)
 def test_bad_input(error, message, call):
     with pytest.raises(error, match=message):
         call()
+
+
+@needs_half_on_this_device
+def test_linear_cross_entropy_follows_amps_casts(device):
+    head, hidden = torch.nn.Linear(8, 5).to(device), torch.randn(4, 8, device=device).half()
+    labels = torch.arange(4, device=device)
+    wanted = functional.linear_cross_entropy(hidden, head.weight.half(), labels, head.bias.half())
+    amp.initialize(head, opt_level="O1", verbosity=0)
+    found = functional.linear_cross_entropy(hidden, head.weight, labels, head.bias)
+    assert_same([found, *torch.autograd.grad(found, head.weight)], [wanted, *torch.autograd.grad(wanted, head.weight)])

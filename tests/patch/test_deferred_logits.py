@@ -168,3 +168,16 @@ def test_a_loss_that_is_compiled_alone():
     stock, patched, x, y = heads("cpu")
     loss = torch.compile(FUSED["flat"], backend="aot_eager")
     assert_rounded(loss(patched(x), y), exact(FUSED["flat"](stock(x), y)))
+
+
+def test_apexs_ddp_may_hook_the_logits_after_the_loss():
+    from apogee.distributed._watch import follow_outputs
+
+    stock, patched, x, y = heads("cpu")
+    logits, reached = patched(x), nn.Module()
+    loss = FUSED["flat"](logits, y)
+    follow_outputs({"loss": loss, "logits": logits}, reached.eval)
+    loss.backward()
+    FUSED["flat"](stock(x), y).backward()
+    assert_rounded(patched.weight.grad, exact(stock.weight.grad), operations=64)
+    assert logits._plain is None and not reached.training

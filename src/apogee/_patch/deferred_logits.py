@@ -25,7 +25,7 @@ _METADATA |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.elem
 _METADATA |= {Tensor.is_floating_point, torch.is_floating_point, Tensor.is_complex}
 _IDENTITY = {Tensor.__hash__, Tensor._base.__get__}  # type: ignore[union-attr]
 # These hook every output of a forward to learn when the backward starts, and the loss tells them that too.
-_SHARDING_LIBRARIES = ("torch.", "deepspeed.", "fairscale.")
+_SHARDING_LIBRARIES = ("torch.", "apogee.", "deepspeed.", "fairscale.")
 _CURE = "pass the head's name to apogee.patch in `skip`."
 
 
