@@ -55,6 +55,7 @@ class Variant:
         program = self._program
         sizes = f"{len(self.columns)}, {len(program.inputs)}, {len(self.wide)}, {len(self.narrow)}"
         term = next((kind.dtype for kind in program.inputs if kind.summed), torch.float32)
+        skips_alike = not (program.totals or self.prepares or any(kind.per_row for kind in program.inputs))
         lines = [
             f"typedef {C_TYPES[program.real]} Real;",
             f"typedef {C_TYPES[term]} Term;",
@@ -62,6 +63,7 @@ class Variant:
             f"typedef ArgumentsOf<Real, {sizes}> Arguments;",
             f"constexpr int THREADS = {shape.threads}, WIDTH = {self.width}, UNROLL = {shape.unroll};",
             f"constexpr int TOTALS = {program.totals};",
+            f"constexpr bool ROWS_SKIP_ALIKE = {int(skips_alike)};",
             "DEVICE void prepare(const Arguments& arguments, int entry, int64 row, double sum) {",
             *self._prepare(),
             "}",
@@ -180,7 +182,7 @@ def _statement(node: Node) -> str:
     if isinstance(node.kind, Operation):
         value = node.kind.cuda.format(*map(_element, node.operands))
     elif node.kind is Source.LOAD:
-        value = f"widen<Real>(loaded.column{node.detail}.items[i])"
+        value = f"widen<Real>(loaded.column{node.detail}, i)"
     elif node.kind is Source.NOISE:
         kind, value = "unsigned", f"mix(key{node.number} + (unsigned)at.start + i)"
     else:
