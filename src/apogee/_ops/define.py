@@ -204,7 +204,7 @@ class Op:
         self._compiler_fuses, self._autocast = compiler_fuses, autocast
         node = type(forward.name.title().replace("_", ""), (_Node,), {})
         # Without `Function.apply`'s care for torch.func, which the eager route has ruled out. It is a tenth of a call.
-        self._apply = super(torch.autograd.Function, node).apply  # type: ignore[arg-type]
+        self._apply = super(torch.autograd.Function, node).apply  # type: ignore[arg-type,misc]
         registry.register_autograd(forward.operator, forward.count, outputs, self.save, self.gradients)
 
     def __call__(self, *args: Any) -> Any:

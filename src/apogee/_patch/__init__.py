@@ -66,7 +66,7 @@ def _modules_of(model: nn.Module) -> dict[str, nn.Module]:
     return dict(model.named_modules())
 
 
-def _heads_of(model: nn.Module) -> list[Any]:
+def _heads_of(model: Any) -> list[Any]:
     """Through wrappers such as DDP, which do not pass the question on."""
     return [each.get_output_embeddings() for each in model.modules() if hasattr(type(each), "get_output_embeddings")]
 

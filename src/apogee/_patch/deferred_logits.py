@@ -123,7 +123,7 @@ class _Defer(torch.autograd.Function):
         ctx.way.require_current()
         differentiable = torch.is_grad_enabled()
         with torch.enable_grad():
-            operands = [each if each is None else each.view_as(each) for each in ctx.operands]
+            operands: list[Any] = [each if each is None else each.view_as(each) for each in ctx.operands]
             logits = torch._C._nn.linear(*operands).to(grad.dtype) * ctx.recipe.inner
             logits = logits if ctx.recipe.outer is None else logits.tanh() * ctx.recipe.outer
         asked = [each for each, wanted in zip(operands, ctx.needs_input_grad) if wanted]
@@ -222,7 +222,7 @@ class DeferredLogits(Tensor):
         return result
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _on_values(function, args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -267,7 +267,8 @@ def _stay_deferred(
 
 def _next_recipe(name: str, recipe: _Recipe, shape: torch.Size, args: Sequence[Any]) -> _Recipe | None:
     """The recipe after a method, itself if the method returns its own tensor, or None if that needs the values."""
-    hidden, operand = recipe.hidden, args[0] if len(args) == 1 else None
+    hidden = recipe.hidden
+    operand: Any = args[0] if len(args) == 1 else None
     if name in ("mul", "__mul__", "__rmul__", "div", "__truediv__") and type(operand) in (int, float):
         factor = 1 / operand if "div" in name and operand else operand
         if not 0 < factor < math.inf:

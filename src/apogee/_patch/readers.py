@@ -51,7 +51,8 @@ def _autocast_state() -> list[Any]:
 
 def _watch(root: nn.Module, norms: set[int]) -> set[int]:
     outputs: dict[int, tuple[Tensor, int]] = {}  # by id: each output or view of one, and its norm
-    multiplied, read = set(), set()
+    multiplied: set[int] = set()
+    read: set[int] = set()
 
     def sources(value: Any) -> list[int]:
         return [outputs[id(tensor)][1] for tensor in _tensors_in(value) if id(tensor) in outputs]

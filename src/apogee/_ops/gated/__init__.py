@@ -38,7 +38,8 @@ gated = define_op(_forward, lambda wanted, *args: _backward(*args, False)[:2], c
 
 
 def _project(gate: Tensor, up: Tensor | None, weight: Tensor, bias: Tensor | None, activation: int) -> tuple[Tensor]:
-    return (torch._C._nn.linear(_forward(gate, up, activation)[0], weight, bias),)  # a name that amp's O1 leaves alone
+    hidden: Any = _forward(gate, up, activation)[0]
+    return (torch._C._nn.linear(hidden, weight, bias),)  # a name that amp's O1 leaves alone
 
 
 def _unproject(

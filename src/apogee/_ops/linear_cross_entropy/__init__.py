@@ -113,8 +113,9 @@ _op = define_op(
 
 def linear_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, *options: Any) -> Tensor:
     """For rows of one dtype, with the options of `cross_entropy.options_of`."""
-    if torch.nn.functional.linear is not torch._C._nn.linear and weight.dim() == 2:  # amp's O1 has wrapped it
-        dtype = torch.nn.functional.linear(hidden.detach()[:0, :0], weight.detach()[:0, :0]).dtype
+    linear = torch.nn.functional.linear
+    if linear is not torch._C._nn.linear and hasattr(linear, "__wrapped__") and weight.dim() == 2:  # by amp's O1
+        dtype = linear(hidden.detach()[:0, :0], weight.detach()[:0, :0]).dtype
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     is_early = torch.is_grad_enabled() and options[4] != reference.NONE and hidden.dtype != torch.float16
     wanted = [is_early and each is not None and each.requires_grad for each in (hidden, weight, bias)]
