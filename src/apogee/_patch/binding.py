@@ -27,7 +27,7 @@ class Look(NamedTuple):
     def fits(self, module: Any) -> bool:
         """A class that only adds to the old one will do, as FSDP's does."""
         same_code = type(module) is self.kind or getattr(type(module), "forward", None) is self.kind.forward
-        return same_code and self.attributes.items() <= vars(module).items()
+        return same_code and (not self.attributes or self.attributes.items() <= module.__dict__.items())
 
 
 def look_of(module: nn.Module, followed: Any = None) -> Look:

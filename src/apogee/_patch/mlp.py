@@ -95,7 +95,7 @@ def _apart(op: Callable[..., Tensor], module: nn.Module, settings: Settings, x: 
 
 
 def _can_pass_over(child: Any, look: binding.Look) -> bool:
-    return look.fits(child) and "forward" not in vars(child) and not binding.has_hooks(child)
+    return look.fits(child) and "forward" not in child.__dict__ and not binding.has_hooks(child)
 
 
 def _would_cast(module: nn.Module, settings: Settings, x: Tensor) -> bool:
