@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Hashable, Mapping, Sequence
+from typing import Any, ClassVar, Hashable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -110,6 +110,13 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _count_of_uncounted(self, group: Group) -> Any:
         """For state that someone filled in without a count."""
         raise RuntimeError(f"{type(self).__name__} cannot go on from a parameter's state that has no 'step'.")
+
+    def _leaves_count_to_group(self, group: Group) -> bool:
+        """Whether state that is loaded without a count gets one only in the next step.
+
+        Megatron goes on to fill each key that it finds in the state, and its checkpoints have only Apex's.
+        """
+        return False
 
     def _uses_count(self, group: Group) -> bool:
         return self._rule(group)[0].takes_step
@@ -252,7 +259,13 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _forget_other_groups(self) -> None:
         self._rates.keep_only(self.param_groups)
-        self._counts.keep_only(self.param_groups)
+        self._counts.keep_only(self._groups_in_use(counts.group for counts in self._counts.of.values()))
+
+    def _groups_in_use(self, known: Iterable[Group]) -> list[Group]:
+        """Also those that are only set aside, as DeepSpeed does to step one group at a time."""
+        present = {id(param) for group in self.param_groups for param in group["params"]}
+        apart = [group for group in known if present.isdisjoint(map(id, group["params"]))]
+        return [*self.param_groups, *(group for group in apart if any(map(self.state.get, group["params"])))]
 
     def _begin_capture(self, bound: Bound) -> None:
         for cohort, plan in bound:
