@@ -5,6 +5,7 @@ import fused_rotary_positional_embedding as ext
 from apex import amp
 from apex.transformer.functional import fused_rope as rope
 from apogee._ops.rotary import rotate
+from apogee._runtime.tensors import is_on_host
 from apogee.nn import functional
 from apogee.testing import gradcheck, gradgradcheck
 from support.compare import BF16, F16, F32, F64, FLOATS, assert_rounded, assert_same, exact, name_of
@@ -74,11 +75,11 @@ def test_a_sequence_longer_than_the_table_is_noticed(device):
         torch.tensor([0, 3], device=device),
         torch.zeros(2, 1, 1, 4, device=device),
     )
-    if device.type == "cpu":
+    if is_on_host(bounds):
         with pytest.raises(RuntimeError, match="freqs has 2 positions"):
             ext.forward_thd(t, bounds, freqs)
     unchecked = (t[:, None], None, freqs.cos(), freqs.sin(), bounds, 1, (0, 1, 2), False)
-    result = rotate(*unchecked)[0] if device.type == "cpu" else ext.forward_thd(t, bounds, freqs)
+    result = rotate(*unchecked)[0] if is_on_host(bounds) else ext.forward_thd(t, bounds, freqs)
     assert (result[:2] == 1).all() and result[2].isnan().all()
 
 

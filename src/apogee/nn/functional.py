@@ -41,7 +41,8 @@ def _normalize(
 ) -> Tensor:
     if type(x) is not Tensor and isinstance(x, Proxy):
         return as_one_node(_normalize, x, shape, weight, bias, eps, rms, plus_one, dtype)
-    shape, eps = (shape,) if isinstance(shape, int) else tuple(shape), default_eps(x) if eps is None else float(eps)
+    shape = tuple(shape) if isinstance(shape, (tuple, list)) else (int(shape),)
+    eps = default_eps(x) if eps is None else float(eps)
     return norm(x, weight, bias, shape, eps, rms, bool(plus_one), dtype or x.dtype, x.dtype)
 
 

@@ -75,7 +75,6 @@ def _from_the_formula(shape: Sequence[int], eps: float, grads: Sequence[Any], in
     x, weight = x.view_as(x), weight if weight is None else weight.view_as(weight)
     y = reference.normalize(x, weight, None, list(shape), eps, False, False, x.dtype, spelt_out=True)
     asked = [index for index in (0, 1) if grads[index] is not None]
-    found = (
-        torch.autograd.grad(y, [(x, weight)[index] for index in asked], incoming[0], create_graph=True) if asked else ()
-    )
+    leaves: Any = [(x, weight)[index] for index in asked]
+    found = torch.autograd.grad(y, leaves, incoming[0], create_graph=True) if asked else ()
     return tuple({**dict(enumerate(grads)), **dict(zip(asked, found))}.values())

@@ -47,9 +47,9 @@ def plan(
     tensors = [first] if second is None else [first, second]
     if cos.numel() == 0 or tensors[-1].numel() == 0:
         return lambda *given: reference.rotate(*given, parts, order, adjoint)
-    # The heads are the dimension in which the tensors differ, or else the longest that the tables do not have.
+    # The heads are the dimension in which the tensors differ, or else the last that the tables do not have.
     shared = [dim for dim in (2, 1, 0) if cos.shape[dim] == 1 and (dim or bounds is None)]
-    heads = max(shared, key=lambda dim: (first.shape[dim] != tensors[-1].shape[dim], first.shape[dim]))
+    heads = max(shared, key=lambda dim: first.shape[dim] != tensors[-1].shape[dim])
     dims = [*sorted({0, 1, 2} - {heads}, key=list(order if bounds is None else range(3)).index), heads]
     features, half = first.shape[3], cos.shape[3] // (2 * parts)
     strides = [_strides(each, dims) for each in (*tensors, cos, sin)]
