@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import math
+import os
 import random
 import sys
 
@@ -11,6 +12,8 @@ import pytest
 import torch
 
 from apex.optimizers import FusedAdam
+from apogee._multi_tensor import table
+from apogee._multi_tensor.cache import BoundedCache
 from support.compare import BF16, F32, exact, name_of
 from support.machine import HAS_GPU, grad_scaler
 
@@ -57,6 +60,7 @@ def test_weights_follow_the_portable_path_and_memory_stays_flat(
     kernels, monkeypatch, record_property, dtype, tolerance
 ):
     """Where float32 differs in its last bit, bfloat16 may round the other way. Other random bits would cost more."""
+    monkeypatch.setattr(table, "_uploads", BoundedCache(2**16))  # so that it is full by halfway
     device, chance = kernels, random.Random(0)
     layers = torch.nn.ModuleList(torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)).to(device, dtype)
     runs = ours, portable = Run(layers, "kernels", dtype), Run(copy.deepcopy(layers), "portable", dtype)
@@ -72,7 +76,7 @@ def test_weights_follow_the_portable_path_and_memory_stays_flat(
         for param, twin in zip(layers.parameters(), portable.layers.parameters()):
             twin.grad = param.grad
         for run in runs:
-            monkeypatch.setenv("APOGEE_BACKEND", run.backend)
+            os.environ["APOGEE_BACKEND"] = run.backend  # the fixture restores it; `setenv` would keep each value
             run.scaler.step(run.optimizer)
             run.scaler.update()
             if step in (STEPS // 10, STEPS // 5):

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any, ContextManager
+
 import torch
 import torch.distributed as dist
+
+from apogee._runtime.versions import without_autocast
 
 
 def current_device() -> torch.device:
@@ -19,6 +23,6 @@ def device_for(model: torch.nn.Module) -> torch.device:
     )
 
 
-def autocast(device_type: str, dtype: torch.dtype | None) -> torch.autocast:
+def autocast(device_type: str, dtype: torch.dtype | None) -> ContextManager[Any]:
     """Autocast to `dtype`, or for None not at all."""
-    return torch.autocast(device_type, enabled=False) if dtype is None else torch.autocast(device_type, dtype=dtype)
+    return without_autocast(device_type) if dtype is None else torch.autocast(device_type, dtype=dtype)

@@ -16,7 +16,14 @@ from apogee._ops import registry
 from apogee._runtime import backend, versions
 from apogee._runtime.streams import is_capturing
 from apogee._runtime.tensors import HALVES, is_on_host, is_plain
-from apogee._runtime.versions import autocast_dtype, has_dispatch_mode, is_compiling, is_tracing, is_transforming
+from apogee._runtime.versions import (
+    autocast_dtype,
+    has_dispatch_mode,
+    is_compiling,
+    is_tracing,
+    is_transforming,
+    without_autocast,
+)
 
 Results = Tuple[Optional[Tensor], ...]
 Run = Callable[..., Results]  # takes the tensors alone
@@ -61,7 +68,7 @@ def _without_autocast(function: Function, *args: Any) -> Any:
     kind = args[0].device.type
     if autocast_dtype(kind) is None:
         return function(*args)
-    with torch.autocast(kind, enabled=False):
+    with without_autocast(kind):
         return function(*args)
 
 

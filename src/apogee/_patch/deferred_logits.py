@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from apogee._runtime.tensors import is_plain
-from apogee._runtime.versions import autocast_dtype, eager_only
+from apogee._runtime.versions import autocast_dtype, eager_only, without_autocast
 from apogee.nn import functional
 
 _PROPERTIES = "shape dtype device requires_grad ndim layout is_cuda is_cpu is_meta is_sparse is_nested is_leaf"
@@ -73,7 +73,7 @@ class _Family:
         self.may_fuse, waiting = False, [member() for member in self.members]
         apart = torch.autograd.graph.saved_tensors_hooks(lambda tensor: (tensor.detach(), tensor._version), _unpack)
         saving, kind = apart if self.is_in_other_region() else contextlib.nullcontext(), self.weight.device.type
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(kind, enabled=False), saving:
+        with torch.inference_mode(False), torch.enable_grad(), without_autocast(kind), saving:
             while waiting:
                 member = waiting.pop(0)
                 if member is not None and member._plain is None:
@@ -321,7 +321,7 @@ def _fused_loss(
     family.require_unchanged()
     family.has_fused, kind = True, hidden.device.type
     is_widened = autocast_dtype(kind) is not None and dtype is not torch.float64
-    with torch.autocast(kind, enabled=False):
+    with without_autocast(kind):
         loss = functional.linear_cross_entropy(
             hidden, family.weight, target, family.bias, ignore_index=ignore_index, reduction=reduction,
             label_smoothing=label_smoothing, logit_scale=inner * (outer or 1.0), softcap=outer,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from apogee._patch import binding
+from apogee._runtime.versions import without_autocast
 
 CPU = torch.device("cpu")
 # Tiny inputs show where eps sits, and large ones show clamps.
@@ -25,7 +26,7 @@ _BOUND_TO_THE_ORIGINAL = ("forward", "_old_forward", "_hf_hook", binding.REPLICA
 def leaving_no_trace() -> Iterator[None]:
     """And with the same outcome in whatever mode the caller is."""
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():  # noqa: SIM117
-        with torch.autocast("cpu", enabled=False), warnings.catch_warnings():
+        with without_autocast("cpu"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             torch.default_generator.manual_seed(0)
             yield

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 import sys
-from typing import Any, Callable, Sequence, TypeVar
+from typing import Any, Callable, ContextManager, Sequence, TypeVar
 
 import torch
 from torch import Tensor
@@ -100,6 +101,7 @@ def _metadata(tensors: Sequence[Tensor]) -> list[Any]:
     ]
 
 
+_NOTHING = contextlib.nullcontext()
 # Torch 1.10 reports autocast's dtype as a new object, which equals no other.
 _DTYPES = {str(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)}
 
@@ -116,6 +118,11 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
     if device_type == "cpu" and torch.is_autocast_cpu_enabled():
         return _DTYPES[str(torch.get_autocast_cpu_dtype())]
     return None
+
+
+def without_autocast(device_type: str) -> ContextManager[Any]:
+    dtype = autocast_dtype(device_type)  # torch 1.10 warns unless it gets one that the device has
+    return _NOTHING if dtype is None else torch.autocast(device_type, dtype=dtype, enabled=False)
 
 
 def widens_products(device: torch.device) -> bool:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
-from apogee._ops.dense.operands import cast, cast_target, check_input, check_operand, without_autocast
+from apogee._ops.dense.operands import cast, cast_target, check_input, check_operand
 from apogee._ops.dense.reference import NONE, RELU, activate, activation_gradient, unwrapped, widened_on_old_cpus
-from apogee._runtime.versions import TORCH, is_compiling, is_tracing
+from apogee._runtime.versions import TORCH, is_compiling, is_tracing, without_autocast
 
 _convolve = widened_on_old_cpus(unwrapped.conv2d)
 
@@ -110,7 +110,7 @@ def node_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None,
     x, weight, factor, y = ctx.saved_tensors
     padding, stride, activation = ctx.options
     x_grad = weight_grad = None
-    with without_autocast(x):
+    with without_autocast(x.device.type):
         grad = grad if y is None else activation_gradient(grad, y, activation)
         grad = grad if factor is None else grad * factor.detach().to(grad.dtype)
         if ctx.needs_input_grad[0]:

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from apogee._ops.define import is_eager
 from apogee._ops.dense import launch, reference
-from apogee._ops.dense.operands import as_matrix, check_layers, with_leading_dimensions, without_autocast
+from apogee._ops.dense.operands import as_matrix, check_layers, with_leading_dimensions
 from apogee._ops.dense.reference import GELU, NONE, product
 from apogee._runtime import backend
+from apogee._runtime.versions import without_autocast
 
 Tensors = Sequence[Tensor]
 Optionals = Sequence[Optional[Tensor]]
@@ -29,7 +30,7 @@ def forward(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Each layer's result as a matrix, and the input of each GELU, which its result does not tell."""
     results, gelu_inputs, matrix = [], [], as_matrix(x)
-    with without_autocast(x):
+    with without_autocast(x.device.type):
         for weight, bias, activation in zip(weights, biases, activations):
             matrix, before = layer(matrix, weight, bias, activation)
             results.append(matrix)
@@ -53,7 +54,7 @@ def backward(
     may_launch = not torch.is_grad_enabled() and is_eager(grad) and any(activations)
     gpu = backend.gpu_for(device) if may_launch else None
     inputs, unused, grad = (as_matrix(x), *results), list(gelu_inputs), as_matrix(grad)
-    with without_autocast(x):
+    with without_autocast(x.device.type):
         for index in range(count - 1, -1, -1):
             activation, bias_place = activations[index], 1 + count + index
             kept = unused.pop() if activation == GELU else results[index]

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
-from typing import Any, ContextManager, Sequence
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor
@@ -13,14 +12,6 @@ from torch import Tensor
 from apogee._ops.dense.reference import unwrapped
 from apogee._runtime.tensors import FLOATS, HALVES
 from apogee._runtime.versions import autocast_dtype
-
-_NOTHING = contextlib.nullcontext()
-
-
-def without_autocast(x: Tensor) -> ContextManager[Any]:
-    kind = x.device.type
-    dtype = autocast_dtype(kind)
-    return _NOTHING if dtype is None else torch.autocast(kind, dtype=dtype, enabled=False)
 
 
 def cast_target(x: Tensor) -> torch.dtype | None:

@@ -20,7 +20,7 @@ _ON_GPU += [
 
 
 def _inputs(make: Maker, rows: int, width: int) -> list[Tensor]:
-    weight = (make.values(width).abs() + 0.5).requires_grad_()
+    weight = (make.values(width).square() + 0.5).requires_grad_()
     return [make.leaf(rows, width), weight, make.leaf(width, scale=0.25)]
 
 

@@ -16,6 +16,12 @@ def _inputs(make: Maker, rows: int, features: int, classes: int) -> list[Tensor]
     return [make.leaf(rows, features), make.leaf(classes, features, scale=features**-0.5), labels]
 
 
+def _capped_by_row(hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor) -> Tensor:
+    logits = 2 * (1.5 * functional.linear(hidden, weight, bias)).tanh()
+    losses = functional.cross_entropy(logits, labels, reduction="none", label_smoothing=0.1)
+    return losses * (labels != -100)  # torch 1.10 smooths ignored rows too
+
+
 _MEAN = Sample(
     "linear_cross_entropy",
     lambda hidden, weight, labels: linear_cross_entropy(
@@ -34,9 +40,7 @@ SAMPLES = [
         ours=lambda hidden, weight, labels, bias: linear_cross_entropy(
             hidden, weight, bias, labels, *options_of(0.1, -100, 3.0, 2.0, "none")
         ),
-        torchs=lambda hidden, weight, labels, bias: functional.cross_entropy(
-            2 * (1.5 * functional.linear(hidden, weight, bias)).tanh(), labels, reduction="none", label_smoothing=0.1
-        ),
+        torchs=_capped_by_row,
         inputs=lambda make, *size: [*_inputs(make, *size), make.leaf(size[2])],
         checked=_MEAN.checked[:1],
         on_gpu=(),

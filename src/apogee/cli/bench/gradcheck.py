@@ -29,4 +29,4 @@ def jobs(device: torch.device) -> Iterator[Job]:
         for rows, width, fast in ((4, 6, False), (4, 6, True), (128, 128, True)):
             shapes = ((rows, width), (width, width))
             setups = {who: functools.partial(_setup, check, shapes, fast, device) for who, check in checks.items()}
-            yield Job(name + "-fast" * fast, f"{rows}x{width}", 0, setups)
+            yield Job(name + "-fast" * fast, f"{rows}x{width}", 0, setups, calls=1)

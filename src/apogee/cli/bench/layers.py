@@ -17,7 +17,6 @@ from apogee.cli.bench.peers import peers_of
 
 Function = Callable[..., Any]
 MakeInputs = Callable[[], Sequence[Any]]
-_MOST_COMPILED = 3  # sizes of each sample, since compiling takes seconds
 
 
 def with_torch_peers(ours: Function, eager: Function, device: torch.device) -> dict[str, Function]:
@@ -64,14 +63,15 @@ def _vocab_parallel_loss(logits: Tensor, labels: Tensor) -> Tensor:
 
 def _jobs_of(sample: Sample, functions: Mapping[str, Function], device: torch.device) -> Iterator[Job]:
     on_cpu = [Timed("x".join(map(str, size)), size, torch.float32) for size in sample.on_cpu]
-    for index, (label, size, dtype) in enumerate(sample.on_gpu if device.type == "cuda" else on_cpu):
-        if index == _MOST_COMPILED:
-            functions = {who: function for who, function in functions.items() if who != "torch.compile"}
+    timed = sample.on_gpu if device.type == "cuda" else on_cpu
+    eager = {who: function for who, function in functions.items() if who != "torch.compile"}
+    for label, size, dtype in timed:
+        is_largest = label == max(timed, key=lambda each: torch.Size(each.size).numel()).label  # compiling is slow
         forward, both = None, 0
         if sample.moved_bytes is not None:
             forward, both = sample.moved_bytes(*sample.inputs(Maker(torch.device("meta"), dtype), *size))
         make_inputs = functools.partial(sample.inputs, Maker(device, dtype), *size)
-        yield from layer_jobs(sample.name, label, functions, make_inputs, both, forward)
+        yield from layer_jobs(sample.name, label, functions if is_largest else eager, make_inputs, both, forward)
 
 
 def jobs(device: torch.device) -> Iterator[Job]:

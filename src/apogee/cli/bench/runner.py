@@ -90,7 +90,7 @@ def _profile(job: Job, rows: Sequence[Row], device: torch.device) -> None:
     for row in rows:
         if "error" not in row:
             with _noting_lack_of_memory(row):
-                row["kernel_us"] = timing.kernel_time(_set_up(job, row), device)
+                row["kernel_us"] = timing.kernel_time(_set_up(job, row), device, job.calls)
 
 
 def _machine(device: torch.device, bandwidth: float) -> dict[str, Any]:

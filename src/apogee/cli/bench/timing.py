@@ -34,13 +34,13 @@ def wall_times(calls: Sequence[Call], device: torch.device, count: int = CALLS) 
     return list(map(statistics.median, samples))
 
 
-def kernel_time(call: Call, device: torch.device) -> float:
+def kernel_time(call: Call, device: torch.device, count: int = CALLS) -> float:
     """The sum over all that the GPU ran. Launches are slower ever after in a process that has called this."""
     _repeat(call, WARM_UPS, device)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        _repeat(call, CALLS, device)
+        _repeat(call, count, device)
     on_gpu = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    return sum(event.time_range.elapsed_us() for event in on_gpu) / CALLS
+    return sum(event.time_range.elapsed_us() for event in on_gpu) / count
 
 
 def held_memory(device: torch.device) -> int:
