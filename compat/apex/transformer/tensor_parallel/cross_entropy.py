@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from torch.autograd.function import once_differentiable
 
 from apex.transformer import parallel_state
 from apex.transformer._collectives import start_reduce
-from apogee._runtime.tensors import compute_dtype
+from apogee._ops import cross_entropy
+from apogee._ops.cross_entropy.reference import NONE
+from apogee._runtime import backend
 
 # Elements that are widened at a time: on a CPU what its cache holds, on a GPU enough to hide the launches.
 _SCRATCH = {"cpu": 2**18, "cuda": 2**24}
@@ -19,8 +22,19 @@ _SCRATCH = {"cpu": 2**18, "cuda": 2**24}
 
 def _row_blocks(logits: Tensor) -> list[slice]:
     rows, classes = logits.shape
+    if rows == 0 or backend.gpu_for(logits.device):  # the kernels need no scratch
+        return [slice(None)]
     step = max(_SCRATCH.get(logits.device.type, _SCRATCH["cuda"]) // classes, 1)
     return [slice(first, first + step) for first in range(0, rows, step)]
+
+
+def _measure(logits: Tensor, columns: Tensor, smooths: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Of this rank's part of each row: the peak, and below it the logsumexp and, if `smooths`, the mean."""
+    options = (float(smooths), None, 1.0, 0.0, NONE)
+    results: Any = [cross_entropy.forward(logits[rows], columns[rows], *options)[:2] for rows in _row_blocks(logits)]
+    losses, log_sums = map(torch.cat, zip(*results))
+    peak, log_mass = log_sums.unbind(1)
+    return peak.masked_fill(log_mass == -math.inf, -math.inf), log_mass, log_mass - losses
 
 
 class _VocabParallelCrossEntropy(torch.autograd.Function):
@@ -35,40 +49,41 @@ class _VocabParallelCrossEntropy(torch.autograd.Function):
         ctx.smoothing = label_smoothing and label_smoothing * classes / (classes - 1)
         ctx.classes = classes
         logits = vocab_parallel_logits.reshape(-1, width)
-        ids = target.reshape(-1, 1).long() - parallel_state.get_tensor_model_parallel_rank() * width
-        column = ids.clamp(0, width - 1)
-        elsewhere = column != ids
+        ids = target.reshape(-1).long() - parallel_state.get_tensor_model_parallel_rank() * width
+        columns = ids.clamp(0, width - 1)
+        elsewhere = columns != ids
 
-        largest = logits.amax(1, keepdim=True).to(compute_dtype([logits.dtype]))
+        peak, log_mass, mean = _measure(logits, columns, bool(ctx.smoothing))
+        largest = peak.clone()
         start_reduce(largest, group, dist.ReduceOp.MAX)()
-        sums = largest.new_zeros(3, *largest.shape)
-        exp_sum, of_target, logit_sum = sums
-        of_target.copy_(logits.gather(1, column) - largest).masked_fill_(elsewhere, 0)
-        for rows in _row_blocks(logits):
-            shifted = logits[rows] - largest[rows]
-            if ctx.smoothing:
-                torch.sum(shifted, 1, keepdim=True, out=logit_sum[rows])
-            torch.sum(shifted.exp_(), 1, keepdim=True, out=exp_sum[rows])
+        chosen, shift = logits.gather(1, columns[:, None]).squeeze(1) - largest, peak - largest
+        logit_sum = (mean + shift) * width if ctx.smoothing else torch.zeros_like(shift)
+        sums = torch.stack([(log_mass + shift).exp(), chosen.masked_fill(elsewhere, 0), logit_sum])
         start_reduce(sums, group)()
 
-        ctx.save_for_backward(vocab_parallel_logits, largest, exp_sum, column, elsewhere)
-        loss = exp_sum.log() - (1 - ctx.smoothing) * of_target - ctx.smoothing / classes * logit_sum
+        log_mass = sums[0].log()
+        ctx.save_for_backward(vocab_parallel_logits, largest, log_mass, chosen, columns, elsewhere)
+        loss = log_mass - (1 - ctx.smoothing) * sums[1] - ctx.smoothing / classes * sums[2]
         return loss.view(target.shape).to(logits.dtype, copy=True)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dloss: Tensor) -> Any:
-        given, largest, exp_sum, column, elsewhere = ctx.saved_tensors
-        logits = given.reshape(-1, given.shape[-1])
-        grad = logits.new_empty(logits.shape)
-        # Every term is held times exp_sum, so that one product normalizes, scales and rounds.
-        at_target = (exp_sum * (ctx.smoothing - 1)).masked_fill_(elsewhere, 0)
-        everywhere, factor = exp_sum * (ctx.smoothing / ctx.classes), dloss.reshape(-1, 1) / exp_sum
-        for rows in _row_blocks(logits):
-            terms = (logits[rows] - largest[rows]).exp_().scatter_add_(1, column[rows], at_target[rows])
-            if ctx.smoothing:
-                terms -= everywhere[rows]
-            torch.mul(terms, factor[rows], out=grad[rows])
+        given, largest, log_mass, chosen, columns, elsewhere = ctx.saved_tensors
+        logits, share = given.reshape(-1, given.shape[-1]), ctx.smoothing / ctx.classes
+        factor, log_sums = dloss.reshape(-1).to(largest.dtype), torch.stack([largest, log_mass], 1)
+
+        def slopes(rows: slice) -> Any:
+            options = (share * logits.shape[1], None, 1.0, 0.0)
+            return cross_entropy.backward(factor[rows], logits[rows], columns[rows], log_sums[rows], None, *options)[0]
+
+        blocks = _row_blocks(logits)
+        grad = slopes(blocks[0]) if len(blocks) == 1 else logits.new_empty(logits.shape)
+        for rows in blocks if len(blocks) > 1 else ():
+            grad[rows] = slopes(rows)
+        # The op took each row's column for the target of a whole vocabulary.
+        at_column = (chosen - log_mass).exp() - share - (1 - ctx.smoothing) * (~elsewhere).to(factor.dtype)
+        grad.scatter_(1, columns[:, None], (at_column * factor).to(grad.dtype)[:, None])
         return grad.view(given.shape), None, None
 
 

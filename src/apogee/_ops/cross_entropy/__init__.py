@@ -51,6 +51,13 @@ def options_of(smoothing: float, ignored: int, scale: float, cap: float | None, 
     return float(smoothing), int(ignored), float(scale), float(cap or 0), _REDUCTIONS[reduction]
 
 
+forward = Pass(
+    "cross_entropy",
+    f"(Tensor logits, Tensor labels, {OPTIONS}, int reduction) -> 3",
+    reference.forward,
+    launch.plan_forward,
+    check,
+)
 backward = Pass(
     "cross_entropy_backward",
     f"(Tensor grad, Tensor logits, Tensor labels, Tensor log_sums, Tensor? count, {OPTIONS}) -> 1",
@@ -82,14 +89,4 @@ def _by_torch(logits: Tensor, labels: Tensor, smoothing: float, ignored: int | N
     return torch.nn.functional.cross_entropy(logits, labels, **options)
 
 
-cross_entropy = define_op(
-    Pass(
-        "cross_entropy",
-        f"(Tensor logits, Tensor labels, {OPTIONS}, int reduction) -> 3",
-        reference.forward,
-        launch.plan_forward,
-        check,
-    ),
-    _backward,
-    by_torch=_by_torch,
-)
+cross_entropy = define_op(forward, _backward, by_torch=_by_torch)

@@ -16,9 +16,9 @@ _SHAPES = [(512, 768), (8192, 768), (4096, 2048), (4096, 4096), (16384, 4096)]
 
 
 def _chain(contender: str, kind: Any, rows: int, width: int, device: torch.device) -> Call:
-    layers = [kind(width, eps=1e-5).to(device, torch.bfloat16) for _ in range(_CHAIN)]
-    for layer in layers if contender == "torch.compile" else ():
-        layer.compile(dynamic=False)
+    layers: Any = [kind(width, eps=1e-5).to(device, torch.bfloat16) for _ in range(_CHAIN)]
+    if contender == "torch.compile":  # `layer.compile()` skips torch's own classes
+        layers = [torch.compile(layer, dynamic=False) for layer in layers]
     model, x = torch.nn.Sequential(*layers), torch.randn(rows, width, dtype=torch.bfloat16, device=device)
     leaves = [x.requires_grad_(), *model.parameters()]
     return lambda: torch.autograd.grad(model(x), leaves, x.detach().clone())
