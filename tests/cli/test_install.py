@@ -81,7 +81,7 @@ def test_apexs_command_line_installs_everything(source, tmp_path):
     declared = "".join(fields.get_all("Requires-Dist") or [(folder / "requires.txt").read_text()])
     line = re.search(r"^dependencies = (.*)", (ROOT / "pyproject.toml").read_text(encoding="utf-8"), re.MULTILINE)
     assert f"install_requires={line[1]}" in (ROOT / "setup.py").read_text(encoding="utf-8")
-    assert "torch>=1.10" in declared.replace(" (", "")
+    assert "torch>=1.10" in re.sub("[ (]", "", declared)  # each setuptools spaces it differently
 
     install(source / "packaging" / "apex-metadata", site)
     assert metadata(site, "apex")[1]["Version"] == "0.1+apogee"
