@@ -106,7 +106,7 @@ def test_a_scheduler_sets_the_rate(device, join):
         scheduler.step()
 
 
-@needs_torch(2, 0)
+@needs_torch(2, 1)  # torch 2.0 then demands a GPU
 def test_a_group_that_was_made_without_naming_a_backend():
     dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
     try:

@@ -64,7 +64,7 @@ def test_checkpoints_go_both_ways(device, name, options, from_torch):
     step_both(saving, loading, range(3))
 
 
-@needs_torch(2, 0)
+@needs_torch(2, 1)  # for torch's own complex AMSGrad
 @pytest.mark.parametrize("name, options", CASES[1:5:3])
 def test_complex_parameters(device, name, options):
     params, twins = ([torch.nn.Parameter(torch.tensor([1 + 2j, -3j], device=device))] for _ in range(2))

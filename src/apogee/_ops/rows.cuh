@@ -39,7 +39,8 @@ struct Columns {
   int64 first;  // of this thread
   int left;     // from there to the row's end, or at least to the slice's
 
-  DEVICE Columns(int64 slice, int64 width, unsigned thread = threadIdx.x) : first(slice * SLICE + thread % TEAM * VECTOR) {
+  DEVICE Columns(int64 slice, int64 width, unsigned thread = threadIdx.x)
+      : first(slice * SLICE + thread % TEAM * VECTOR) {
     left = width - first < SLICE ? width - first : SLICE;
   }
   static DEVICE int offset(int part) { return part * TEAM * VECTOR; }

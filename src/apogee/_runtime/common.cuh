@@ -124,7 +124,8 @@ DEVICE void narrow_into(Chunk<T, COUNT, WIDE>& chunk, const Real (&values)[COUNT
 #ifdef HAS_BFLOAT16_CVT  // two at a time, and not on the unit that the exponentials need
 template <int COUNT>
 DEVICE void narrow_into(Chunk<float16, COUNT, true>& chunk, const float (&values)[COUNT]) {
-  UNROLLED for (int i = 0; i < COUNT; i += 2) chunk.words[i / 8][i % 8 / 2] = halves_of_floats(values[i], values[i + 1]);
+  UNROLLED for (int i = 0; i < COUNT; i += 2)
+    chunk.words[i / 8][i % 8 / 2] = halves_of_floats(values[i], values[i + 1]);
 }
 template <int COUNT>
 DEVICE void narrow_into(Chunk<bfloat16, COUNT, true>& chunk, const float (&values)[COUNT]) {

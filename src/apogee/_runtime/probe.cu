@@ -1,4 +1,4 @@
-// Known answers from the shared header, asked before the first use of a card. `one` keeps the compiler from knowing them.
+// Known answers from the shared header, asked before the first use of a card. `one` hides them from the compiler.
 #include "_runtime/common.cuh"
 
 extern "C" {

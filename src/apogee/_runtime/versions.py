@@ -23,10 +23,10 @@ TORCH = major_minor(torch.__version__)
 
 
 def is_compiling() -> bool:
+    """Anything here that the compiler cannot trace would run this outside it, and give False."""
     if TORCH >= (2, 3):
         return torch.compiler.is_compiling()
-    dynamo = sys.modules.get("torch._dynamo")
-    return dynamo is not None and TORCH >= (2, 0) and dynamo.is_compiling()
+    return TORCH >= (2, 0) and torch._utils.is_compiling()
 
 
 def eager_only(function: Function) -> Function:
@@ -52,7 +52,8 @@ def mark_written(tensors: Sequence[Tensor]) -> None:
     else:
         with torch.no_grad():
             for tensor in tensors:
-                if tensor.layout is torch.strided:  # the portable path wrote the others, in autograd's sight
+                # The portable path wrote sparse ones in autograd's sight.
+                if tensor.layout is torch.strided and not is_zero_tensor(tensor):
                     tensor.copy_(tensor)  # bumps the version, and then finds nothing to copy
 
 

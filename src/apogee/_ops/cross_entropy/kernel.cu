@@ -134,7 +134,8 @@ PACKED_KERNEL(THREADS, RESIDENT) cross_entropy(const Arguments a) {
     const Real chosen = is_valid ? scores.of(widen<Real>(row[label])) : nan;
     Real mean = 0;
     if (!unused) sum = measure(a, row, scores, mean);
-    const Real loss = sum.log_mass + (1 - smoothing) * (sum.peak - chosen) + (SMOOTHS ? smoothing * (sum.peak - mean) : 0);
+    const Real loss =
+        sum.log_mass + (1 - smoothing) * (sum.peak - chosen) + (SMOOTHS ? smoothing * (sum.peak - mean) : 0);
     if (threadIdx.x == 0) {
       a.losses[index] = unused ? 0 : loss;
       if (a.counted) a.counted[index] = !unused;

@@ -1,5 +1,5 @@
 // LayerNorm and RMSNorm. A team holds a row in registers, and reads it once.
-// A row too wide for that is SLICED: `normalize` measures the slices, `join_slices` the row, and `normalize` applies it.
+// A row too wide for that is SLICED: `normalize` measures the slices, `join_slices` the row, `normalize` applies it.
 #include "_ops/rows.cuh"
 #include "variant.cuh"
 
@@ -64,7 +64,8 @@ PACKED_KERNEL(THREADS, RESIDENT) normalize(const Arguments a) {
       team_fold<Sum, TEAM>(sums, 1);
     }
     const Moments moments(mean, sums, count);
-    if (SLICED && leads) a.partials[2ll * blockIdx.x] = moments.mean, a.partials[2ll * blockIdx.x + 1] = moments.squares;
+    if (SLICED && leads)
+      a.partials[2ll * blockIdx.x] = moments.mean, a.partials[2ll * blockIdx.x + 1] = moments.squares;
     if (SLICED && a.measures) return;
     if (!RMS) mean = moments.mean;
     invvar = moments.invvar(a);

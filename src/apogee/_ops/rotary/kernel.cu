@@ -65,7 +65,8 @@ KERNEL(THREADS) rotate(const Arguments a) {
     EACH_HEAD {
       Real turned[2][VECTOR];
       EACH {
-        const Real u = is_listed ? widen<Real>(halves[k][0], i) : not_a_number<Real>(), v = widen<Real>(halves[k][1], i);
+        const Real u = is_listed ? widen<Real>(halves[k][0], i) : not_a_number<Real>();
+        const Real v = widen<Real>(halves[k][1], i);
         turned[0][i] = u * widen<Real>(cos[0], i) + widen<Real>(sin[ADJOINT], i) * (ADJOINT ? v : -v);
         turned[1][i] = v * widen<Real>(cos[1], i) + widen<Real>(sin[!ADJOINT], i) * (ADJOINT ? -u : u);
       }
