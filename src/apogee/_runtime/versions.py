@@ -58,8 +58,14 @@ def mark_written(tensors: Sequence[Tensor]) -> None:
 
 
 def has_storage(tensor: Tensor) -> bool:
-    """False inside torch.func's transforms, whose tensors have no address to ask for."""
-    return TORCH < (2, 0) or torch._C._has_storage(tensor)
+    """False inside vmap and torch.func's other transforms, whose tensors have no address to ask for."""
+    if TORCH >= (2, 0):
+        return torch._C._has_storage(tensor)
+    try:
+        tensor.data_ptr()
+    except RuntimeError:  # the only way to ask
+        return False
+    return True
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:

@@ -22,7 +22,7 @@ def gather(values: Sequence[Any], device: torch.device, dtype: torch.dtype) -> T
     """Numbers and tensors of one element as a vector on `device`. It waits only to bring a GPU's to the host."""
     remote = {row: x for row, x in enumerate(values) if isinstance(x, Tensor) and x.device.type != "cpu"}
     numbers = [0.0 if row in remote else float(value) for row, value in enumerate(values)]
-    vector = to_device(torch.tensor(numbers, dtype=dtype, device=HOST), device)
+    vector = to_device(torch.tensor(numbers, dtype=torch.float64, device=HOST).to(dtype), device)
     if remote:
         parts = [to_device(value.detach().reshape(()), device).to(dtype) for value in remote.values()]
         vector.index_copy_(0, index_tensor(list(remote), device), torch.stack(parts))
