@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize, prune
 
 import apogee
 from support.compare import BF16, F32, F64, assert_rounded, assert_same, exact
-from support.machine import needs_torch
+from support.machine import needs_torch, needs_torchscript
 from support.norms import filled, results
 
 
@@ -175,6 +175,7 @@ def test_norms_that_a_probe_would_mistake_are_skipped():
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_torchscript
 def test_torchscript_is_skipped():
     model, x = nn.Sequential(nn.LayerNorm(16), torch.jit.script(nn.LayerNorm(16))), torch.randn(3, 16)
     wanted, report = model(x), apogee.patch(model)

@@ -174,8 +174,8 @@ def _unlisted_rules() -> Iterator[tuple[Any, str, Rule]]:
     yield parametrizations._Orthogonal, "forward", rules.float_region
     yield parametrizations._SpectralNorm, "__init__", rules.uncast
     yield checkpoint.CheckpointFunction, "forward", _REMEMBER_SECOND
-    for name in ("_checkpoint_without_reentrant", "_checkpoint_without_reentrant_generator"):
-        yield checkpoint, name, _REMEMBER_FIRST
+    for suffix in ("", "_generator", "_generator_impl"):
+        yield checkpoint, "_checkpoint_without_reentrant" + suffix, _REMEMBER_FIRST
 
 
 def _avoid_fused_transformers(undo: ExitStack) -> None:
