@@ -2,12 +2,10 @@ import functools
 import re
 import runpy
 import socket
-import sys
 
 import pytest
 
-from apogee._runtime.versions import TORCH
-from support.machine import HAS_GPU, ROOT, needs_half_on_this_device, needs_torch, run_python
+from support.machine import HAS_GPU, ROOT, needs_half_on_this_device, needs_torch, needs_torchrun, run_python
 
 TRAIN_GPT = ROOT / "examples" / "train_gpt.py"
 
@@ -73,7 +71,7 @@ def torchrun(ranks):
     )
 
 
-@pytest.mark.skipif(TORCH == (1, 11) and sys.version_info >= (3, 10), reason="this torchrun crashes on any script")
+@needs_torchrun
 @pytest.mark.parametrize("strategy", ["ddp", "zero", pytest.param("fsdp", marks=needs_torch(2, 6))])
 def test_each_strategy_learns_as_one_process_does(strategy):
     ranks = 1 if HAS_GPU else 2

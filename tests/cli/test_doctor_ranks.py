@@ -15,7 +15,7 @@ import support.ranks  # noqa: F401 (for its fork server, which has torch loaded)
 from apogee import distributed
 from apogee.cli import main
 from apogee.cli.doctor import rank_cases, ranks
-from support.machine import HAS_GPU, run_python
+from support.machine import HAS_GPU, needs_torchrun, run_python
 
 
 def free_port():
@@ -24,6 +24,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
+@needs_torchrun
 @pytest.mark.parametrize("size", [3, 1][: 1 + HAS_GPU])  # NCCL needs a GPU for each rank
 def test_sound_ranks_under_torchrun(size):
     place = ["--nproc_per_node", size, "--master_addr", "127.0.0.1", "--master_port", free_port()]

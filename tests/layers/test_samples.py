@@ -102,7 +102,7 @@ def test_batched_gradients(device, sample):
     inputs = tiny(sample, device)
     output = outputs_of(sample.ours, inputs)[0]
     directions, leaves = torch.randn(2, *output.shape).to(output), leaves_of(inputs)[:1]
-    (batched,) = grad(output, leaves, directions, retain_graph=True, is_grads_batched=True)
+    (batched,) = grad(output, leaves, (directions,), retain_graph=True, is_grads_batched=True)
     assert_rounded(
         batched, exact(torch.stack([grad(output, leaves, each, retain_graph=True)[0] for each in directions]))
     )

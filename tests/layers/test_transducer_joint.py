@@ -74,7 +74,7 @@ def test_batched_gradients(device, packed):
     args = inputs(device)
     h = TransducerJoint(packed, True)(*args)
     grads = torch.randn(2, *h.shape, device=device)
-    (got,) = torch.autograd.grad(h, args[0], grads, retain_graph=True, is_grads_batched=True)
+    (got,) = torch.autograd.grad(h, args[0], (grads,), retain_graph=True, is_grads_batched=True)
     assert_rounded(got, exact(torch.stack([torch.autograd.grad(h, args[0], g, retain_graph=True)[0] for g in grads])))
 
 

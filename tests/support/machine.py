@@ -24,6 +24,9 @@ def needs_torch(*version):
 
 
 needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has dropped TorchScript")
+needs_torchrun = pytest.mark.skipif(
+    versions.TORCH == (1, 11) and sys.version_info >= (3, 10), reason="this torchrun crashes on any script"
+)
 needs_half_on_this_device = pytest.mark.skipif(
     not HAS_GPU and TORCH < (2, 2), reason="this torch cannot run a float16 model on a CPU"
 )
