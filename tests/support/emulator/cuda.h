@@ -43,7 +43,7 @@ inline float __uint_as_float(unsigned bits) { return same_bits<float>(bits); }
   inline double name(double x, double y) { return __builtin_##name(x, y); }
 namespace host_math {
 UNARY(fabs) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(tanh) BINARY(pow) BINARY(atan2)
-BINARY(fmax) UNARY(erf) UNARY(exp2)
+BINARY(fmax) BINARY(copysign) UNARY(erf) UNARY(exp2)
 }
 using namespace host_math;
 

@@ -27,12 +27,32 @@ struct Cut {
   DEVICE int end_column(int end) const { return end < head ? end : end + chunks * VECTOR; }
 };
 
+// A score is a multiple of its unit: the logit, or under a cap its tanh.
 struct Scores {
   Real inner, cap;
 
   DEVICE Scores(const Arguments& a) : inner(CAPPED ? a.scale / a.cap : a.scale), cap(a.cap) {}
-  DEVICE Real unit(Real logit) const { return tanh(logit * inner); }
-  DEVICE Real of(Real logit) const { return CAPPED ? cap * unit(logit) : SCALED ? logit * inner : logit; }
+  DEVICE Real of(Real unit) const { return CAPPED ? cap * unit : SCALED ? unit * inner : unit; }
+
+  // The quick tanh is right to 4e-7, though not relative to a small result. Two share a reciprocal, which is scarce.
+  template <int COUNT, bool WIDE>
+  DEVICE void units_into(Real (&units)[COUNT], const Chunk<Logit, COUNT, WIDE>& logits) const {
+    UNROLLED for (int i = 0; i < COUNT; ++i) units[i] = widen<Real>(logits, i);
+    if (CAPPED && !QUICK_TANH) UNROLLED for (int i = 0; i < COUNT; ++i) units[i] = tanh(units[i] * inner);
+    if (QUICK_TANH) UNROLLED for (int i = 0; i < COUNT; i += 2) {
+      const int j = i + 1 < COUNT ? i + 1 : i;
+      const Real x = units[i] * (inner * (Real)(2 * LOG2_E)), y = units[j] * (inner * (Real)(2 * LOG2_E));
+      const Real p = 1 + two_to_the(-fabs(x)), q = 1 + two_to_the(-fabs(y)), shared = 2 * reciprocal(p * q);
+      units[i] = copysign(shared * q - 1, x), units[j] = copysign(shared * p - 1, y);
+    }
+  }
+  DEVICE Real unit(const Logit* logit) const {
+    Chunk<Logit, 1, false> one;
+    Real units[1];
+    one.load(logit);
+    units_into(units, one);
+    return units[0];
+  }
 };
 
 // A thread's running maximum, the mass relative to it, and the sum of the scores. A NaN reaches the mass.
@@ -42,7 +62,8 @@ struct Running {
   template <int COUNT, bool WIDE>
   DEVICE void absorb(const Scores& scores, const Chunk<Logit, COUNT, WIDE>& logits) {
     Real values[COUNT], highest = peak;
-    UNROLLED for (int i = 0; i < COUNT; ++i) highest = fmax(highest, values[i] = scores.of(widen<Real>(logits, i)));
+    scores.units_into(values, logits);
+    UNROLLED for (int i = 0; i < COUNT; ++i) highest = fmax(highest, values[i] = scores.of(values[i]));
     mass *= exponential(peak - highest), peak = highest;
     UNROLLED for (int i = 0; i < COUNT; ++i) mass += exponential(values[i] - peak);
     if (SMOOTHS) UNROLLED for (int i = 0; i < COUNT; ++i) total += values[i];
@@ -84,9 +105,9 @@ struct Slopes {
   Real factor, on_label, off_label;
   bool unused;
 
-  DEVICE Real of(Real logit, bool is_label) const {
-    Real slope = exponential((scores.of(logit) - sum.peak) - sum.log_mass) - (is_label ? on_label : off_label);
-    if (CAPPED) slope *= 1 - scores.unit(logit) * scores.unit(logit);
+  DEVICE Real of(Real unit, bool is_label) const {
+    Real slope = exponential((scores.of(unit) - sum.peak) - sum.log_mass) - (is_label ? on_label : off_label);
+    if (CAPPED) slope *= 1 - unit * unit;
     return slope * factor;
   }
 };
@@ -110,7 +131,8 @@ DEVICE void differentiate(const Arguments& a, const Logit* row, Logit* out, cons
       Chunk<Logit, VECTOR> result = {};
       if (!slopes.unused) {
         Real values[VECTOR];
-        UNROLLED for (int i = 0; i < VECTOR; ++i) values[i] = slopes.of(widen<Real>(chunks[k], i), label - column == i);
+        slopes.scores.units_into(values, chunks[k]);
+        UNROLLED for (int i = 0; i < VECTOR; ++i) values[i] = slopes.of(values[i], label - column == i);
         narrow_into(result, values);
       }
       result.store(out + column);
@@ -118,7 +140,7 @@ DEVICE void differentiate(const Arguments& a, const Logit* row, Logit* out, cons
   }
   ROLLED for (int end = threadIdx.x; tile == 0 && end < cut.ends; end += THREADS) {
     const int column = cut.end_column(end);
-    out[column] = narrow<Logit>(slopes.unused ? 0 : slopes.of(widen<Real>(row[column]), column == label));
+    out[column] = narrow<Logit>(slopes.unused ? 0 : slopes.of(slopes.scores.unit(row + column), column == label));
   }
 }
 
@@ -131,7 +153,7 @@ PACKED_KERNEL(THREADS, RESIDENT) cross_entropy(const Arguments a) {
   const Scores scores(a);
   LogSum sum = {0, 0};
   if (MEASURES) {
-    const Real chosen = is_valid ? scores.of(widen<Real>(row[label])) : nan;
+    const Real chosen = is_valid ? scores.of(scores.unit(row + label)) : nan;
     Real mean = 0;
     if (!unused) sum = measure(a, row, scores, mean);
     const Real loss =

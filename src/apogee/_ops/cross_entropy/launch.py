@@ -11,8 +11,10 @@ from apogee._ops.cross_entropy.reference import MEAN, NONE
 from apogee._ops.define import Results, Run
 from apogee._ops.launching import ACCESS_BYTES, copying, divide_up, is_aligned, launcher, real_of, rows_of, variant
 from apogee._runtime.gpu import Gpu, Source
+from apogee._runtime.tensors import HALVES
 
 _LOADS = 4  # as in kernel.cu
+_MOST_QUICK_CAP = 64  # its scores are then right to 3e-5, far below the rounding of 16-bit logits
 
 
 def threads_for(chunks: int, measures: bool, differentiates: bool) -> int:
@@ -34,10 +36,11 @@ def _launcher(
     threads = min(threads_for(chunks, measures, differentiates), 256 if logits.dtype is torch.float64 else 1024)
     tiles = 1 if measures else max(divide_up(chunks, threads * _LOADS), 1)
     shift = (layout.stride - width) * logits.element_size()
+    is_quick = logits.dtype in HALVES and 0 < cap <= _MOST_QUICK_CAP
     header = variant(
         Real=real_of(logits), Logit=logits.dtype, THREADS=threads, MEASURES=measures, DIFFERENTIATES=differentiates,
-        RESIDENT=1 if cap or logits.dtype is torch.float64 else min(1024 // threads, 16),
-        SMOOTHS=measures and smoothing != 0, SCALED=scale != 1, CAPPED=cap != 0,
+        RESIDENT=1 if (cap and not is_quick) or logits.dtype is torch.float64 else min(1024 // threads, 16),
+        SMOOTHS=measures and smoothing != 0, SCALED=scale != 1, CAPPED=cap != 0, QUICK_TANH=is_quick,
         ALIGNED_ALIKE=measures or layout.copies or (is_aligned(logits) and shift % ACCESS_BYTES == 0),
     )  # fmt: skip
     strides = (
