@@ -17,9 +17,11 @@ _PRODUCTS: Any = torch._VF  # by the names that amp's O1 leaves alone
 _ALIGNMENT = 64  # elements; matrix products are several times slower on rows that start at odd addresses
 
 
-def chunk_rows(rows: int, row_bytes: int, has_kernels: bool) -> int:
-    """Enough for full speed of the matrix products. The portable path makes several float32 copies of a chunk."""
-    most = min(4096, 2**30 // row_bytes) if has_kernels else min(512, 2**27 // row_bytes)
+def chunk_rows(rows: int, row_bytes: int, has_kernels: bool, sums_weight: bool) -> int:
+    """Enough for full speed of the matrix products, and to spread the cost of adding to the weight's gradient."""
+    most = min(4096 if sums_weight else 2048, 2**30 // row_bytes)
+    if not has_kernels:  # the portable path makes several float32 copies of a chunk
+        most = min(512, 2**27 // row_bytes)
     chunks = divide_up(rows, max(most // 128, 1) * 128)
     return min(rows, divide_up(divide_up(rows, chunks), 128) * 128)
 
@@ -47,7 +49,7 @@ def sweep(
     dbias = hidden.new_zeros(classes, dtype=wide) if wanted[2] else None
     if not rows:
         return losses, dhidden, dweight, dbias
-    step = chunk_rows(rows, classes * hidden.element_size(), backend.gpu_for(hidden.device) is not None)
+    step = chunk_rows(rows, classes * hidden.element_size(), backend.gpu_for(hidden.device) is not None, wanted[1])
     padded = divide_up(classes, _ALIGNMENT) * _ALIGNMENT if hidden.is_cuda and hidden.dtype in HALVES else classes
     memory = hidden.new_empty(step, padded)
     for start in range(0, rows, step):
