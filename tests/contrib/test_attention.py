@@ -167,7 +167,9 @@ def by_sequence(qkv, bounds):
 
 @DEVICES
 @DTYPES
-@pytest.mark.parametrize("bounds", [[0, 6, 12, 18], [0, 5, 11, 18], [1, 2, 2, 14, 15, 17], [0, 0]], ids=str)
+@pytest.mark.parametrize(
+    "bounds", [[0, 6, 12, 18], [0, 5, 11, 18], [0, 0, 1, 8, 8, 18, 18], [1, 2, 2, 14, 15, 17], [0, 0]], ids=str
+)
 def test_fmha_attends_within_each_sequence(place, dtype, bounds):
     cu_seqlens = torch.tensor(bounds, dtype=torch.int32, device=place)
     qkv = torch.randn(18, 3, HEADS, 8).to(place, dtype)
@@ -200,19 +202,20 @@ def test_fmha_refuses(bounds, p, message):
 
 
 @DEVICES
-def test_the_extensions_backward_repeats_the_dropout(place):
+@pytest.mark.parametrize("dtype", [F16, F32], ids=str)
+def test_the_extensions_backward_repeats_the_dropout(place, dtype):
     """The output is linear in the values, so with the same dropout <dout, out> equals <dv, v>."""
-    qkv, dout = torch.randn(9, 3, HEADS, 8, device=place), torch.randn(9, HEADS, 8, device=place)
+    qkv, dout = torch.randn(9, 3, HEADS, 8).to(place, dtype), torch.randn(9, HEADS, 8).to(place, dtype)
     cu_seqlens = torch.tensor([0, 4, 9], dtype=torch.int32, device=place)
     out, saved = fmhalib.fwd(qkv, cu_seqlens, 0.5, 5, True, False, False, None)
     assert not torch.equal(out, fmhalib.fwd(qkv, cu_seqlens, 0.5, 5, True, False, False, None)[0])
     state = torch.get_rng_state()
     for backward in (fmhalib.bwd, fmhalib.bwd_nl):
         dqkv = backward(dout, qkv, saved, cu_seqlens, 0.5, 5, False)[0]
-        assert_rounded((dqkv[:, 2] * qkv[:, 2]).sum(), (exact(dout) * exact(out)).sum(), operations=out.numel())
+        assert_rounded(exact(dqkv * qkv)[:, 2].sum(), exact(dout * out).sum(), dtype, out.numel())
     assert torch.equal(state, torch.get_rng_state())
     plain = fmhalib.fwd(qkv, cu_seqlens, 0.5, 5, False, True, False, None)[0]
-    assert_rounded(plain, by_sequence(exact(qkv), [0, 4, 9]))
+    assert_rounded(plain, by_sequence(exact(qkv), [0, 4, 9]), dtype, 4 if dtype is F16 else 16)
 
 
 # OpenFold

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from apex.contrib._attention import attend, dropout_rate, hiding
-from apogee._runtime.versions import eager_only
+from apogee._runtime.backend import is_nvidia
+from apogee._runtime.versions import TORCH, eager_only
 
 _MOST_PADDING = 1.5  # times the tokens of a batch
 
@@ -85,13 +86,30 @@ def _attend_batch(tokens: Tensor, batch: _Batch, dropout: float) -> Tensor:
     return attend(query, key, value, term, tokens.shape[3] ** -0.5, dropout).transpose(1, 2).flatten(0, 1)
 
 
+def _by_flash(qkv: Tensor, cu_seqlens: Tensor, bounds: Sequence[int], dropout: float) -> Tensor | None:
+    """One call with no padding, or None where torch's flash attention cannot serve."""
+    if TORCH < (2, 5) or not is_nvidia(qkv.device) or qkv.shape[3] % 8 or (bounds[0], bounds[-1]) != (0, len(qkv)):
+        return None
+    parts, cuda = qkv.unbind(1), torch.backends.cuda
+    as_batch = [part[None].transpose(1, 2) for part in parts]
+    if not cuda.can_use_flash_attention(cuda.SDPAParams(*as_batch, None, dropout, False, False)):
+        return None
+    edges = cu_seqlens.to(qkv.device, torch.int32).contiguous()
+    longest = max(end - start for start, end in zip(bounds, bounds[1:]))
+    return torch.ops.aten._flash_attention_forward(*parts, edges, edges, longest, longest, dropout, False, False)[0]
+
+
 @eager_only
 def packed_attention(qkv: Tensor, cu_seqlens: Tensor, p_dropout: float, max_s: int, is_training: bool) -> Tensor:
     """[token, 3, head, feature] to [token, head, feature]. It reads `cu_seqlens` on the host."""
     if p_dropout >= 1:
         raise RuntimeError(f"p_dropout must be below 1, not {p_dropout}.")
     dropout = dropout_rate(p_dropout, is_training)
-    packing = _packing(_checked_bounds(qkv, cu_seqlens, max_s), len(qkv), qkv.device)
+    bounds = _checked_bounds(qkv, cu_seqlens, max_s)
+    unpadded = _by_flash(qkv, cu_seqlens, bounds, dropout)
+    if unpadded is not None:
+        return unpadded.contiguous()
+    packing = _packing(bounds, len(qkv), qkv.device)
     padded = qkv if packing.gather is None else qkv.index_select(0, packing.gather)
     sizes = [batch.sequences * batch.length for batch in packing.batches]
     parts = padded.split(sizes) if len(sizes) > 1 else [padded]

@@ -62,8 +62,9 @@ def AttnBiasJIT(
     leading = torch.broadcast_shapes(*(each.shape[:-2] for each in (query, key, value, term) if each is not None))
 
     def in_four_dimensions(tensor: Tensor) -> Tensor:  # as the fused kernels need
-        spread = tensor.expand(*(1, 1, *leading), *tensor.shape[-2:])
-        return spread.flatten(0, -4)
+        shape = (1, 1, *leading, *tensor.shape[-2:])
+        # New dimensions come from a view, since `expand` would sum over them in the backward.
+        return tensor[(None,) * (len(shape) - tensor.dim())].expand(shape).flatten(0, -4)
 
     term = None if term is None else in_four_dimensions(torch.atleast_2d(term))
     query, key, value = map(in_four_dimensions, (query, key, value))
