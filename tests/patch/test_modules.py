@@ -102,6 +102,15 @@ def test_a_patched_module_gives_what_its_own_code_gives(device, name):
         assert_rounded(got, want.detach(), operations=64)
 
 
+@pytest.mark.parametrize("rows, node", [(3, "NativeLayerNormBackward0"), (2**19, "LayerNormBackward")])
+def test_torchs_layer_norm_keeps_only_small_inputs(gpu, monkeypatch, rows, node):
+    monkeypatch.delenv("APOGEE_BACKEND")
+    module, x = nn.LayerNorm(32).to(gpu), torch.randn(rows, 32, device=gpu)
+    apogee.patch(module)
+    assert type(module(x).grad_fn).__name__ == node
+    assert_rounded(module(x), functional.layer_norm(exact(x), [32]))
+
+
 def test_rotary_runs_our_op_through_a_decorator_and_leaves_the_class_alone(kernels):
     def operators(module):
         waiting, names = [module.to(kernels)(torch.randn(2, 3, 16, device=kernels)).grad_fn], set()

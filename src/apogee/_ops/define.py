@@ -220,7 +220,7 @@ class Op:
         forward = self.forward
         route = forward.route(args)
         if route is Route.EAGER:
-            if self._by_torch is not None and self._prefers_torch(args[0]):
+            if self._by_torch is not None and self.prefers_torch(args[0]):
                 result = self._by_torch(*args)
                 if result is not None:
                     return result
@@ -234,7 +234,7 @@ class Op:
             return self._pick(self.as_operator(*args))
         return self.by_formula(*args)
 
-    def _prefers_torch(self, first: Tensor) -> bool:
+    def prefers_torch(self, first: Tensor) -> bool:
         """A replayed graph costs the host nothing, so there the kernels win at any size."""
         size = first.numel()
         if 0 < size < self._small and not _demands_kernels() and not (first.is_cuda and is_capturing(first.device)):

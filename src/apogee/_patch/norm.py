@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from apogee._ops.layer_norm import default_eps, norm
+from apogee._ops.layer_norm.aten import MOST_CAST
 from apogee._patch import binding, probing
 from apogee._runtime.tensors import FLOATS
 from apogee._runtime.versions import autocast_dtype
@@ -91,8 +92,15 @@ def _is_as_examined(module: nn.Module, settings: Settings) -> bool:
     return tuple(module._parameters) == settings.parameters and settings.look.fits(module)
 
 
+def _gains_nothing(module: nn.Module, x: Any) -> bool:
+    """On a small input we would call the same operator as torch's own module, and only add to the host's work."""
+    is_torchs = type(module) is nn.LayerNorm and type(x) is Tensor and x.is_cuda
+    return is_torchs and x.numel() < MOST_CAST and norm.prefers_torch(x)
+
+
 def forward(module: Any, settings: Settings, *args: Any, **kwargs: Any) -> Any:
-    if kwargs or len(args) != 1 or binding.is_watched() or not _is_as_examined(module, settings):
+    is_plain_call = not kwargs and len(args) == 1 and not binding.is_watched()
+    if not is_plain_call or _gains_nothing(module, args[0]) or not _is_as_examined(module, settings):
         return type(module).forward(module, *args, **kwargs)
     x, weight = args[0], module._parameters.get("weight")
     is_usual = binding.is_ordinary(x) and (weight is None or binding.is_ordinary(weight))

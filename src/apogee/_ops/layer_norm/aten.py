@@ -13,7 +13,7 @@ from apogee._runtime import backend, versions
 from apogee._runtime.tensors import FLOATS, HALVES
 
 # Torch takes longer over float32, and longer again if a cast must follow, so our kernels lead from fewer elements.
-_MOST_WIDE, _MOST_CAST = 2**24, 2**23
+_MOST_WIDE, MOST_CAST = 2**24, 2**23
 
 
 def by_torch(
@@ -31,7 +31,7 @@ def by_torch(
     if (
         on_gpu
         and own not in HALVES
-        and x.numel() >= (_MOST_WIDE if dtype is own else _MOST_CAST)
+        and x.numel() >= (_MOST_WIDE if dtype is own else MOST_CAST)
         and backend.gpu_for(x.device)
     ):
         return None
