@@ -166,6 +166,12 @@ def test_second_derivatives(device):
         assert_rounded(mine, want, operations=256)
 
 
+def test_only_the_weights_gradient_is_asked_for(device):
+    layer, x, grad = make((2, 8, 3, 3), 2, device)
+    (found,) = torch.autograd.grad(layer(x.requires_grad_()), layer.weight, grad)
+    assert_rounded(found, expected(layer, x, grad)[2], operations=32)
+
+
 def test_the_result_may_be_changed_in_place(device):
     layer, x, grad = make((2, 8, 3, 3), 2, device)
     x.requires_grad_()

@@ -14,7 +14,7 @@ from apogee._runtime import versions
 from apogee._runtime.tensors import is_plain, memory_order
 
 # Elements in a batch. On a GPU this bounds the temporaries; on a CPU it keeps each thread's in the cache.
-CPU_BATCH, GPU_BATCH = 2**18, 2**24
+CPU_BATCH, GPU_BATCH = 2**19, 2**24
 _MOST_THREADS = 16
 _NORM_RUN = 256  # torch's CPU norm adds in a running sum, which is only accurate over a short run
 
@@ -128,7 +128,8 @@ class Batch:
         return norms if largest else norms.square()
 
     def any_not_finite(self, values: list[Tensor]) -> Tensor:
-        if self.foreach and values[0].is_cuda:
+        on_cpu = versions.TORCH >= (2, 4) and values[0].device.type == "cpu"
+        if self.foreach and (on_cpu or values[0].is_cuda):
             found = torch.zeros(1, dtype=torch.float32, device=values[0].device)
             torch._amp_foreach_non_finite_check_and_unscale_([each.data for each in values], found, found + 1)
             return found[0] != 0

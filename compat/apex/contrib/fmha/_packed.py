@@ -91,8 +91,8 @@ def _by_flash(qkv: Tensor, cu_seqlens: Tensor, bounds: Sequence[int], dropout: f
     if TORCH < (2, 5) or not is_nvidia(qkv.device) or qkv.shape[3] % 8 or (bounds[0], bounds[-1]) != (0, len(qkv)):
         return None
     parts, cuda = qkv.unbind(1), torch.backends.cuda
-    as_batch = [part[None].transpose(1, 2) for part in parts]
-    if not cuda.can_use_flash_attention(cuda.SDPAParams(*as_batch, None, dropout, False, False)):
+    query, key, value = (part[None].transpose(1, 2) for part in parts)
+    if not cuda.can_use_flash_attention(cuda.SDPAParams(query, key, value, None, dropout, False, False)):
         return None
     edges = cu_seqlens.to(qkv.device, torch.int32).contiguous()
     longest = max(end - start for start, end in zip(bounds, bounds[1:]))

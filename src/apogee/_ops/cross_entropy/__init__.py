@@ -81,8 +81,10 @@ def _by_torch(logits: Tensor, labels: Tensor, smoothing: float, ignored: int | N
     """On a CPU, unless torch would round to 16 bits, or would let an ignored row's NaN into the gradient."""
     if smoothing or others[:2] != (1, 0) or logits.dtype in HALVES or not (can_read(labels) and can_read(logits)):
         return None
-    unused = reference.is_ignored(labels, ignored)
-    if unused.all() or not logits[unused].isfinite().all():  # torch 1.10 gives 0 as the mean of no rows
+    unused = reference.is_ignored(labels, ignored).nonzero()[:, 0]
+    if len(unused) == len(labels):  # torch 1.10 gives 0 as the mean of no rows
+        return None
+    if not math.isfinite(logits.detach().index_select(0, unused).sum()):
         return None
     reduction = next(name for name, code in _REDUCTIONS.items() if code == others[2])
     options: Any = dict(ignore_index=-1 if ignored is None else ignored, reduction=reduction)

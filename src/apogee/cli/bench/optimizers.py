@@ -85,21 +85,18 @@ def _recipes(on_gpu: bool) -> Iterator[tuple[str, int, torch.dtype, dict[str, Bu
     yield "sgd", 20, torch.float32, sgd
     yield "lion", 20, torch.float32, {"apogee": _stepping(_Lion, **_ADAMW)}
     yield "lamb", 44, torch.float32, {"apogee": _stepping(optim.FusedLAMB, lr=1e-4)}
+    others = {
+        name: _stepping(getattr(importlib.import_module(module), kind), **_ADAMW)
+        for name, module, kind in _OTHER_ADAMWS
+        if on_gpu and installed(module)
+    }
+    lean = {"apogee": _stepping(optim.FusedAdam, state_dtype=torch.bfloat16, **_ADAMW)}
+    yield "adamw-lean", 14, torch.bfloat16, {**adamw, **lean, **others}
+    # Our moments are float32 here, and torch's bfloat16: on a GPU, the floor is the only fair measure.
+    yield "adamw-bf16", 22, torch.bfloat16, {"apogee": adamw["apogee"]} if on_gpu else adamw
     if on_gpu:
-        others = {
-            name: _stepping(getattr(importlib.import_module(module), kind), **_ADAMW)
-            for name, module, kind in _OTHER_ADAMWS
-            if installed(module)
-        }
-        lean = {"apogee": _stepping(optim.FusedAdam, state_dtype=torch.bfloat16, **_ADAMW)}
-        yield "adamw-lean", 14, torch.bfloat16, {**adamw, **lean, **others}
-        yield (
-            "sgd-lean",
-            10,
-            torch.bfloat16,
-            {**sgd, "apogee": _stepping(optim.FusedSGD, state_dtype=torch.bfloat16, **_SGD)},
-        )
-        yield "adamw-bf16", 22, torch.bfloat16, {"apogee": adamw["apogee"]}  # with float32 moments
+        lean_sgd = _stepping(optim.FusedSGD, state_dtype=torch.bfloat16, **_SGD)
+        yield "sgd-lean", 10, torch.bfloat16, {**sgd, "apogee": lean_sgd}
         masters = _stepping(optim.FusedAdam, capturable=True, master_weights=True, **_ADAMW)
         yield "adamw-masters", 28, torch.bfloat16, {"apogee": masters}
 
