@@ -46,6 +46,8 @@ def main():
         text = args.text.read_text("utf-8-sig") if args.text else "\n".join(topics.values())
     except (OSError, UnicodeError) as error:
         sys.exit(f"error: cannot read {args.text} as UTF-8: {error}")
+    if "\0" in text:
+        sys.exit(f"error: {args.text} has null bytes, as UTF-16 and binary files do; save it as UTF-8")
     tokens = AutoTokenizer.from_pretrained(args.model)(text, verbose=False).input_ids
     starts = range(0, len(tokens) - args.length + 1, args.length)
     rows = [dict.fromkeys(("input_ids", "labels"), tokens[start : start + args.length]) for start in starts]

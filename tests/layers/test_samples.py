@@ -109,6 +109,17 @@ def test_batched_gradients(device, sample):
 
 
 @every_sample
+def test_inference_mode_outranks_enable_grad(device, sample):
+    inputs = tiny(sample, device)
+    with torch.inference_mode():
+        fresh = [inputs[0].clone(), *inputs[1:]]
+        want = outputs_of(sample.ours, fresh)
+        with torch.enable_grad():
+            for got, wanted in zip(outputs_of(sample.ours, fresh), want):
+                assert_rounded(got, exact(wanted))
+
+
+@every_sample
 def test_each_leaf_alone_gets_its_gradient(device, sample):
     inputs = tiny(sample, device)
     leaves = leaves_of(inputs)

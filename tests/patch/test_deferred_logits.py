@@ -139,6 +139,10 @@ def test_a_gradient_that_would_miss_a_part_raises():
     with pytest.raises(RuntimeError, match="does not pass through them"):
         torch.autograd.grad(FUSED["flat"](logits, y) + logits.sum(), logits)
     logits = patched(x)
+    with pytest.raises(RuntimeError, match="does not pass through them"):
+        FUSED["flat"](logits, y).backward(inputs=[logits])
+        _ = logits.grad
+    logits = patched(x)
     logits[0].mul_(2)
     with pytest.raises(RuntimeError, match="after a write to a view"):
         Doubled.apply(logits).sum().backward()

@@ -227,7 +227,7 @@ class Op:
             run = forward.kept(args)
             if run is not None:
                 tensors = args[: forward.count]
-                if torch.is_grad_enabled():
+                if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
                     return self._apply(*tensors, (self, run, args[forward.count :]))
                 return self._pick(run(*tensors))
         elif route is Route.REGISTERED and not (self._compiler_fuses and is_compiling() and not _demands_kernels()):

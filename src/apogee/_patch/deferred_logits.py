@@ -205,7 +205,7 @@ class DeferredLogits(Tensor):
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **(kwargs or {}))
         watches = isinstance(logits, cls) and name in ("register_hook", "retain_grad")
-        for each in [args[0]] if watches else _deferred_in(args[1:2]) if function is torch.autograd.grad else ():
+        for each in [args[0]] if watches else _gradients_asked_for(function, args, kwargs or {}):
             _require_gradient(each, *(args[1:] if watches else ()))
         if isinstance(logits, cls) and logits._plain is None:
             if name == "register_hook":
@@ -233,6 +233,14 @@ def _knows(logits: DeferredLogits, function: Any) -> bool:
     """Whether the stand-in has the answer. Before the loss, whoever asks for the node may want to hook it."""
     asks_node = function == Tensor.grad_fn.__get__ and logits._family.has_fused  # type: ignore[union-attr]
     return function in _IDENTITY or (logits._plain is None and (function in _METADATA or asks_node))
+
+
+def _gradients_asked_for(function: Any, args: Any, kwargs: dict[str, Any]) -> list[DeferredLogits]:
+    if function is torch.autograd.grad or function is torch.autograd.backward:
+        return _deferred_in(args[1:2], kwargs.get("inputs"))
+    with torch._C.DisableTorchFunctionSubclass():  # an older `backward(inputs=...)` passes us by, but leaves a mark
+        reads_grad = function == Tensor.grad.__get__  # type: ignore[union-attr]
+        return [args[0]] if reads_grad and args[0].retains_grad else []
 
 
 def _require_gradient(logits: DeferredLogits, hook: Any = None) -> None:

@@ -46,7 +46,7 @@ def by_formula(x: Tensor, weights: Tensors, biases: Optionals, activations: Sequ
 
 def _layers(x: Tensor, weights: Tensors, biases: Optionals, activations: Sequence[int]) -> Tensor:
     x, weights, biases = prepared(x, weights, biases)
-    if is_eager(x, *weights, *biases):
+    if is_eager(x, *weights, *biases) and not (torch.is_inference_mode_enabled() and torch.is_grad_enabled()):
         return _apply(activations, x, *weights, *biases)
     return by_formula(x, weights, biases, activations)
 
