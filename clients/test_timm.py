@@ -76,8 +76,7 @@ def test_the_scaler_clips_steps_and_saves(level):
     model, optimizer = amp.initialize(model, optimizer, opt_level=level, max_loss_scale=256.0)
     scaler((model(torch.randn(4, 8)).float() - 5).square().mean(), optimizer, clip_grad=0.5)
     after = torch.nn.utils.parameters_to_vector(amp.master_params(optimizer))
-    start = before.half().float() if level == "O2" else before
-    assert (after - start).norm().item() == pytest.approx(0.5, rel=1e-5)
+    assert (after - before).norm().item() == pytest.approx(0.5, rel=1e-5)
     assert scaler.state_dict() == {"loss_scaler0": {"loss_scale": 256.0, "unskipped": 1}}
     scaler.load_state_dict({"loss_scaler0": {"loss_scale": 32.0, "unskipped": 7}})
     assert amp.state_dict()["loss_scaler0"]["loss_scale"] == 32
