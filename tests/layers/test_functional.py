@@ -41,10 +41,11 @@ def test_cross_entropy_of_one_row_and_of_none_that_count(device):
     assert loss.isnan() and not slopes.any()
 
 
-@pytest.mark.parametrize("cap", [30.0, 1e6])
+@pytest.mark.parametrize("cap", [30.0, 64.0, 1e6])
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=name_of)
 def test_a_soft_cap_on_small_large_and_masked_logits(device, dtype, cap):
     logits = torch.randn(4, 301) * torch.tensor([[0.01], [1.0], [30.0], [3000.0]])
+    logits[3] = -logits[3].abs()
     logits[:, 5::7] = -math.inf
     assert_like(
         lambda x, y: functional.cross_entropy(x, y, softcap=cap, reduction="none"),

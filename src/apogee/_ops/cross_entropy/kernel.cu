@@ -3,7 +3,7 @@
 #include "_ops/rows.cuh"
 #include "variant.cuh"
 
-constexpr int VECTOR = 16 / sizeof(Logit), LINE = 128, LOADS = 4, STEP = THREADS * LOADS;
+constexpr int VECTOR = 16 / sizeof(Logit), LINE = 128, STEP = THREADS * LOADS;
 
 struct Arguments {
   const Logit* logits;
@@ -56,15 +56,16 @@ struct Scores {
 };
 
 // A thread's running maximum, the mass relative to it, and the sum of the scores. A NaN reaches the mass.
+// Under the small caps of the quick tanh no mass can overflow or vanish, so there the maximum stays 0.
 struct Running {
-  Real peak = lowest<Real>(), mass = 0, total = 0;
+  Real peak = QUICK_TANH ? 0 : lowest<Real>(), mass = 0, total = 0;
 
   template <int COUNT, bool WIDE>
   DEVICE void absorb(const Scores& scores, const Chunk<Logit, COUNT, WIDE>& logits) {
     Real values[COUNT], highest = peak;
     scores.units_into(values, logits);
     UNROLLED for (int i = 0; i < COUNT; ++i) highest = fmax(highest, values[i] = scores.of(values[i]));
-    mass *= exponential(peak - highest), peak = highest;
+    if (!QUICK_TANH) mass *= exponential(peak - highest), peak = highest;
     UNROLLED for (int i = 0; i < COUNT; ++i) mass += exponential(values[i] - peak);
     if (SMOOTHS) UNROLLED for (int i = 0; i < COUNT; ++i) total += values[i];
   }

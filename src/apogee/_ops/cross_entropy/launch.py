@@ -13,7 +13,6 @@ from apogee._ops.launching import ACCESS_BYTES, copying, divide_up, is_aligned, 
 from apogee._runtime.gpu import Gpu, Source
 from apogee._runtime.tensors import HALVES
 
-_LOADS = 4  # as in kernel.cu
 _MOST_QUICK_CAP = 64  # its scores are then right to 3e-5, far below the rounding of 16-bit logits
 
 
@@ -34,13 +33,15 @@ def _launcher(
     rows, width = logits.shape
     layout, chunks = rows_of(logits, width, aligned=False), width * logits.element_size() // ACCESS_BYTES
     threads = min(threads_for(chunks, measures, differentiates), 256 if logits.dtype is torch.float64 else 1024)
-    tiles = 1 if measures else max(divide_up(chunks, threads * _LOADS), 1)
-    shift = (layout.stride - width) * logits.element_size()
     is_quick = logits.dtype in HALVES and 0 < cap <= _MOST_QUICK_CAP
+    # A thread's loads under way, and blocks on a multiprocessor. More loads keep the memory busy during the tanh.
+    loads, resident = (8, 10) if is_quick and not measures else (4, min(1024 // threads, 16))
+    tiles = 1 if measures else max(divide_up(chunks, threads * loads), 1)
+    shift = (layout.stride - width) * logits.element_size()
     header = variant(
         Real=real_of(logits), Logit=logits.dtype, THREADS=threads, MEASURES=measures, DIFFERENTIATES=differentiates,
-        RESIDENT=1 if (cap and not is_quick) or logits.dtype is torch.float64 else min(1024 // threads, 16),
-        SMOOTHS=measures and smoothing != 0, SCALED=scale != 1, CAPPED=cap != 0, QUICK_TANH=is_quick,
+        RESIDENT=1 if (cap and not is_quick) or logits.dtype is torch.float64 else resident,
+        LOADS=loads, SMOOTHS=measures and smoothing != 0, SCALED=scale != 1, CAPPED=cap != 0, QUICK_TANH=is_quick,
         ALIGNED_ALIKE=measures or layout.copies or (is_aligned(logits) and shift % ACCESS_BYTES == 0),
     )  # fmt: skip
     strides = (
