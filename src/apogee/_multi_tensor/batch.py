@@ -14,7 +14,7 @@ from apogee._runtime import versions
 from apogee._runtime.tensors import is_plain, memory_order
 
 # Elements in a batch. On a GPU this bounds the temporaries; on a CPU it keeps each thread's in the cache.
-CPU_BATCH, GPU_BATCH = 2**19, 2**24
+CPU_BATCH, GPU_BATCH = 2**18, 2**24
 _MOST_THREADS = 16
 _NORM_RUN = 256  # torch's CPU norm adds in a running sum, which is only accurate over a short run
 
