@@ -1,6 +1,7 @@
 """Clients reorder, replace and share what is in the groups and the state."""
 
 import math
+import weakref
 
 import pytest
 import torch
@@ -146,3 +147,28 @@ def test_groups_that_take_their_steps_in_turn_keep_their_counts(device):
             optimizer.param_groups = [group]
             optimizer.step()
     assert [int(optimizer.state[param]["step"]) for param in params] == [3, 1, 11]
+
+
+@pytest.mark.parametrize("capturable", [False, True])
+@pytest.mark.parametrize("hand_over", [lambda group: group, dict], ids=["itself", "a copy"])
+def test_a_group_that_waited_without_state_takes_a_true_first_step(device, capturable, hand_over):
+    early, late = (torch.zeros(2, device=device) for _ in range(2))
+    optimizer = FusedAdam([{"params": [early]}, {"params": [late]}], lr=1.0, capturable=capturable)
+    groups = list(optimizer.param_groups)
+    for step in range(4):
+        early.grad, late.grad = torch.ones_like(early), torch.ones_like(late) if step == 3 else None
+        for index in range(2):
+            groups[index] = hand_over(groups[index])
+            optimizer.param_groups = [groups[index]]
+            optimizer.step()
+    assert late.tolist() == pytest.approx([-1, -1])  # Adam's first step is the rate
+    assert [int(optimizer.state[param]["step"]) for param in (early, late)] == [4, 1]
+
+
+def test_a_removed_group_without_state_is_freed():
+    kept = torch.zeros(2)
+    optimizer = FusedAdam([{"params": [kept]}, {"params": [torch.zeros(2)]}])
+    train(optimizer, [kept], [0])
+    removed = weakref.ref(optimizer.param_groups.pop()["params"][0])
+    train(optimizer, [kept], [1])
+    assert removed() is None

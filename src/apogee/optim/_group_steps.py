@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, NamedTuple, Sequence
 
 import torch
@@ -13,9 +14,13 @@ from apogee.optim._groups import Group
 
 
 class _Left(NamedTuple):
-    group: Group  # holding it keeps its id its own
     value: Any
     version: int | None
+
+    def differs_from(self, value: Any) -> bool:
+        if isinstance(value, Tensor) or isinstance(self.value, Tensor):
+            return value is not self.value or _version(value) != self.version
+        return value != self.value
 
 
 def _version(value: Any) -> int | None:
@@ -24,27 +29,23 @@ def _version(value: Any) -> int | None:
 
 class GroupSteps:
     def __init__(self) -> None:
-        self._left: dict[int, _Left] = {}
+        self._left: dict[int, tuple[Group, _Left]] = {}  # holding a group keeps its id its own
+        self._gone: list[tuple[weakref.ref[Tensor], _Left]] = []  # by their first parameters, which may be freed
         self._tensors: dict[int, tuple[Group, Tensor]] = {}
 
     def knows(self, group: Group) -> bool:
         return id(group) in self._left
 
     def groups(self) -> list[Group]:
-        return [left.group for left in self._left.values()]
+        return [group for group, _ in self._left.values()]
 
     def accept(self, group: Group) -> None:
         value = group.get("step", 0)
-        self._left[id(group)] = _Left(group, value, _version(value))
+        self._left[id(group)] = (group, _Left(value, _version(value)))
 
     def was_written(self, group: Group) -> bool:
         """Since `accept`."""
-        value, left = group.get("step", 0), self._left.get(id(group))
-        if left is None:
-            return False
-        if isinstance(value, Tensor) or isinstance(left.value, Tensor):
-            return value is not left.value or _version(value) != left.version
-        return value != left.value
+        return self.knows(group) and self._left[id(group)][1].differs_from(group.get("step", 0))
 
     def place(self, group: Group, device: torch.device) -> Tensor:
         """Make the count a tensor of this group's own, at the address that a graph may hold."""
@@ -59,5 +60,21 @@ class GroupSteps:
 
     def keep_only(self, groups: Sequence[Group]) -> None:
         ids = set(map(id, groups))
-        self._left = {key: left for key, left in self._left.items() if key in ids}
+        self._gone += [
+            (weakref.ref(group["params"][0]), left)
+            for key, (group, left) in self._left.items()
+            if key not in ids and group["params"]
+        ]
+        self._left = {key: pair for key, pair in self._left.items() if key in ids}
         self._tensors = {key: pair for key, pair in self._tensors.items() if key in ids}
+        if self._gone:
+            self._recognize(groups)
+
+    def _recognize(self, groups: Sequence[Group]) -> None:
+        """A group that comes back, or a copy of one, brings our own count and not a client's start."""
+        owners = {id(param): group for group in groups for param in group["params"]}
+        for first, left in self._gone:
+            group = owners.get(id(first()))
+            if group is not None and not self.knows(group) and not left.differs_from(group.get("step", 0)):
+                self.accept(group)
+        self._gone = [(first, left) for first, left in self._gone if first() is not None and id(first()) not in owners]
