@@ -160,6 +160,7 @@ def test_accumulating_under_distributed_data_parallel(tmp_path, level, views, de
             backward(parallel(0.25, 0.5), optimizer, delay_unscale=delay)
             backward(parallel(0.75, 1.5), optimizer)
             optimizer.step()
+        del parallel  # as the group's last owner, torch's reducer can deadlock with gloo's thread over the GIL
     finally:
         torch.distributed.destroy_process_group()
     assert values(model.parameters()) == [0.625, 0.25]
