@@ -99,6 +99,10 @@ def stack(session, name, requirements):
 def client(session, name, requirements):
     """Run another project's code on Apogee."""
     session.env.update(DS_BUILD_OPS="0", DS_ACCELERATOR="cpu")  # DeepSpeed's build reads them too
+    if name == "fairseq":  # its omegaconf has metadata that uv and later pips refuse
+        session.install("pip<24.1")
+        session.run_install("python", "-m", "pip", "install", "-q", *requirements)
+        requirements = []
     install(session, "pytest", *requirements)
     session.run("pytest", "-q", f"clients/test_{name}.py", *session.posargs)
 
