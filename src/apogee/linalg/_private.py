@@ -54,10 +54,16 @@ def is_vectorized(tensor: Tensor) -> bool:
     """Whether `tensor` has the hidden batch dimension of autograd's `vectorize=True` or `is_grads_batched=True`."""
     if _is_legacy_batched is not None:
         return _is_legacy_batched(tensor)
-    if TORCH >= (2, 7) and torch.func.debug_unwrap(tensor) is not tensor:
-        return False  # torch.func's own wrappers have no memory either
+    if _is_func_wrapper(tensor):
+        return False  # those have no memory either
     try:
         tensor.data_ptr()
     except RuntimeError:  # it has no memory of its own
         return True
     return False
+
+
+def _is_func_wrapper(tensor: Tensor) -> bool:
+    if TORCH >= (2, 7):
+        return torch.func.debug_unwrap(tensor) is not tensor
+    return TORCH >= (2, 0) and torch._C._functorch.is_functorch_wrapped_tensor(tensor)
