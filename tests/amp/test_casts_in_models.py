@@ -152,6 +152,16 @@ def test_compile(where, half):
     assert [y.dtype for y in torch.compile(partly_disabled, backend="aot_eager")(x)] == [F32, half]
 
 
+@needs_torch(2, 1)
+def test_wrappers_stay_eager_in_code_that_the_compiler_leaves_alone(where, half):
+    torch._dynamo.reset()
+    x, graphs = rand(where, 3, 3), []
+    left_alone = torch._dynamo.disable(lambda x: (torch.mm(x, x) @ x).sum(0), recursive=False)
+    got = torch.compile(lambda x: left_alone(x), backend=lambda graph, _: graphs.append(graph) or graph)(x)
+    assert_near(got, (exact(x) @ exact(x) @ exact(x)).sum(0), F32, half)
+    assert graphs == []
+
+
 def test_subclasses_keep_their_class(where, half):
     class Tagged(torch.Tensor):
         pass

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import inspect
 import sys
+from types import CodeType, ModuleType
 from typing import Any, Callable, Iterator
 
 import torch
@@ -45,6 +47,24 @@ def script_as(wrapper: Any, function: Callable[..., Any]) -> Callable[..., Any]:
     elif not hasattr(wrapper, "__prepare_scriptable__"):
         wrapper.__prepare_scriptable__ = lambda: function
     return wrapper
+
+
+def compile_only_inlined(*modules: ModuleType) -> None:
+    """Code that torch.compile has given up on calls the wrappers, and it would try each as a function of its own.
+
+    All wrappers of a rule share their code, so that fills its cache, and some versions crash on the method inside.
+    """
+    if TORCH < (2, 0):
+        return
+    frames: Any = (
+        importlib.import_module("torch._dynamo.eval_frame") if TORCH >= (2, 3) else torch._C._dynamo.eval_frame
+    )
+    for module in modules:
+        functions = [inspect.unwrap(value) for value in vars(module).values() if callable(value)]
+        codes = [each.__code__ for each in functions if getattr(each, "__globals__", None) is vars(module)]
+        for code in codes:
+            frames.skip_code(code)
+            codes.extend(inner for inner in code.co_consts if isinstance(inner, CodeType))
 
 
 def script_builtins() -> dict[int, str]:

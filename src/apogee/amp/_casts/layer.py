@@ -13,14 +13,12 @@ from torch.nn.utils import parametrizations, parametrize
 from torch.utils import checkpoint
 
 from apogee._runtime.casts import switch
-from apogee.amp._casts import compilers, displaced, rules, table
+from apogee.amp._casts import compilers, convert, displaced, recurrent, rules, suspension, table
 from apogee.amp._casts.patching import assign, wrap
-from apogee.amp._casts.recurrent import wrap_recurrent
 from apogee.amp._casts.rules import Rule
-from apogee.amp._casts.suspension import remembering_suspension
 
 _OWN_RULES: dict[str, Rule] = {"cross_entropy": rules.float_cross_entropy, "__ipow__": rules.float_power_in_place}
-_REMEMBER_FIRST, _REMEMBER_SECOND = (functools.partial(remembering_suspension, position) for position in (0, 1))
+_REMEMBER_FIRST, _REMEMBER_SECOND = (functools.partial(suspension.remembering_suspension, at) for at in (0, 1))
 
 _undo = ExitStack()
 _registered: dict[tuple[int, str], tuple[Any, str, Rule]] = {}
@@ -43,10 +41,11 @@ def install(
     device_types = device_types or ("cuda" if torch.cuda.is_available() else "cpu",)
     uninstall()
     compilers.index_originals()
+    compilers.compile_only_inlined(convert, recurrent, rules, suspension)
     with ExitStack() as undo:
         for owner, name, rule in _plan():
             wrap(undo, owner, name, rule)
-        wrap_recurrent(undo)
+        recurrent.wrap_recurrent(undo)
         _avoid_fused_transformers(undo)
         # TorchScript needs the overloads of `F.interpolate`, and files them under its name.
         wrap(undo, vars(torch.jit._script), "_get_overloads", displaced.under_own_name)
