@@ -185,8 +185,9 @@ def test_bad_input(check):
         check(torch.sin, torch.ones(2))
     with pytest.raises(RuntimeError, match="input 0 has a dimension with stride 0"):
         check(torch.sin, leaf(1).expand(3))
-    with pytest.raises(NotImplementedError, match="input 0 has layout"):
-        check(torch.Tensor.to_dense, torch.eye(2).to_mkldnn().requires_grad_())
+    if torch.backends.mkldnn.is_available():  # some of conda's builds lack it
+        with pytest.raises(NotImplementedError, match="input 0 has layout"):
+            check(torch.Tensor.to_dense, torch.eye(2).to_mkldnn().requires_grad_())
     for name in ("eps", "atol", "rtol", "nondet_tol"):
         with pytest.raises(ValueError, match=name):
             check(torch.sin, leaf(2), **{name: -1})

@@ -109,7 +109,7 @@ def test_inductor_under_autocast(gpu, monkeypatch, kind, choice):
     assert assert_norm(layer, torch.randn(64, 8, device=gpu, dtype=BF16).t(), function=function).dtype is BF16
 
 
-@needs_torch(2, 7)
+@needs_torch(2, 4)
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_holds_only_torchs_operators(device, strict):
     model = filled(torch.nn.Sequential(FusedLayerNorm(8), FusedRMSNorm(8), FastLayerNorm(8)), device)

@@ -38,6 +38,7 @@ def rank_device():
 def _join_and_run(rank, world_size, transport, on_gpu, folder, function, args):
     global _on_gpu
     _on_gpu = on_gpu
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a daemon may start no pool
     os.environ["APOGEE_BACKEND"] = "kernels" if on_gpu else "portable"
     torch.set_num_threads(1)
     torch.manual_seed(0)

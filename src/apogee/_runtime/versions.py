@@ -142,7 +142,9 @@ def is_exporting() -> bool:
     """Whether torch.export is recording. Under torch.compile the public function says yes on some versions."""
     if TORCH >= (2, 13):
         return torch.compiler.is_exporting()
-    return TORCH >= (2, 7) and (torch.compiler._is_exporting_flag or (TORCH < (2, 10) and _dynamo_exports()))
+    if TORCH >= (2, 7):
+        return torch.compiler._is_exporting_flag or (TORCH < (2, 10) and _dynamo_exports())
+    return HAS_CUSTOM_OPS and (torch.compiler._is_compiling_flag or _dynamo_exports())  # only export sets that there
 
 
 def is_transforming() -> bool:

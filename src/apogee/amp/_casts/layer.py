@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from contextlib import ExitStack
 from types import ModuleType
 from typing import Any, Iterable, Iterator
@@ -10,7 +11,6 @@ from typing import Any, Iterable, Iterator
 import torch
 import torch.nn.functional as F
 from torch.nn.utils import parametrizations, parametrize
-from torch.utils import checkpoint
 
 from apogee._runtime.casts import switch
 from apogee.amp._casts import compilers, convert, displaced, recurrent, rules, suspension, table
@@ -172,6 +172,7 @@ def _unlisted_rules() -> Iterator[tuple[Any, str, Rule]]:
     yield parametrize, "register_parametrization", rules.uncast
     yield parametrizations._Orthogonal, "forward", rules.float_region
     yield parametrizations._SpectralNorm, "__init__", rules.uncast
+    checkpoint = importlib.import_module("torch.utils.checkpoint")  # most of a second on some torches
     yield checkpoint.CheckpointFunction, "forward", _REMEMBER_SECOND
     for suffix in ("", "_generator", "_generator_impl"):
         yield checkpoint, "_checkpoint_without_reentrant" + suffix, _REMEMBER_FIRST
