@@ -12,7 +12,7 @@ from apex.optimizers import FusedAdam, FusedSGD
 from apogee.amp._scaler import Check
 from support.amp_runs import Weights, backward, master_grads, scales, start, values
 from support.compare import BF16, F32
-from support.machine import needs_torch
+from support.machine import TORCH, needs_torch
 
 TINY = 2.0**-30  # no float16 holds it
 kinds = pytest.mark.parametrize("kind", [torch.optim.SGD, FusedSGD])
@@ -119,7 +119,7 @@ def test_the_masters_follow_a_model_to_the_cpu_and_back(gpu):
 def test_a_model_compiles_while_it_holds_gradients():
     torch._dynamo.reset()
     model, optimizer = start("cpu", "O2", model=nn.Linear(1, 1))
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=TORCH >= (2, 5))
     for rows in (1, 2):
         backward(compiled(torch.ones(rows, 1)).sum(), optimizer)
     assert master_grads(optimizer) == [3, 3]

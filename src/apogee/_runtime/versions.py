@@ -149,7 +149,9 @@ def is_exporting() -> bool:
 
 def is_transforming() -> bool:
     """Whether forward-mode AD or a transform of torch.func is under way."""
-    return forward_ad._current_level >= 0 or (TORCH >= (2, 0) and torch._C._are_functorch_transforms_active())
+    if TORCH >= (2, 5):
+        return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return forward_ad._current_level >= 0 or (TORCH >= (2, 0) and _func_transforms())
 
 
 def has_dispatch_mode() -> bool:
@@ -161,6 +163,12 @@ def constant_when_compiled(function: Function) -> Function:
     """Have torch.compile call `function` once and keep the result. Unlike the public decorator, it imports nothing."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@constant_when_compiled
+def _func_transforms() -> bool:
+    """Older versions of torch.compile break their graph at this question."""
+    return torch._C._are_functorch_transforms_active()
 
 
 @constant_when_compiled

@@ -28,7 +28,7 @@ def widened_on_old_cpus(function: Callable[..., Tensor]) -> Callable[..., Tensor
         return function
 
     def wrapper(first: Tensor, *others: Any) -> Tensor:
-        if first.is_cuda or first.dtype not in HALVES:
+        if first.dtype not in HALVES or first.device.type == "cuda":  # torch 2.4 compiles no backward with is_cuda
             return function(first, *others)
         wide = [value.float() if isinstance(value, Tensor) else value for value in (first, *others)]
         return function(*wide).to(first.dtype)
