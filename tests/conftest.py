@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support import emulator
-from support.machine import HAS_GPU, ROOT
+from support.machine import HAS_GPU, ROOT, TORCH
 
 os.environ.setdefault("APOGEE_CACHE_DIR", str(ROOT / ".kernel_cache"))  # shared by the workers, and by later runs
 
@@ -36,6 +36,21 @@ def pytest_configure(config):
 def fresh_start(monkeypatch):
     monkeypatch.delenv("APOGEE_BACKEND", raising=False)
     torch.manual_seed(0)
+
+
+_destroyed_groups = []
+
+
+@pytest.fixture(autouse=(2, 0) <= TORCH < (2, 10))
+def unfreed_groups(monkeypatch):
+    """These torches can deadlock when they free a gloo group just after its last collective."""
+    destroy = torch.distributed.destroy_process_group
+
+    def destroy_and_keep(group=None):
+        _destroyed_groups.append(group or torch.distributed.group.WORLD)
+        destroy(group)
+
+    monkeypatch.setattr(torch.distributed, "destroy_process_group", destroy_and_keep)
 
 
 @pytest.fixture(params=list(TARGETS))

@@ -5,7 +5,15 @@ import socket
 
 import pytest
 
-from support.machine import HAS_GPU, ROOT, needs_half_on_this_device, needs_torch, needs_torchrun, run_python
+from support.machine import (
+    HAS_GPU,
+    ROOT,
+    needs_fsdp,
+    needs_half_on_this_device,
+    needs_torch,
+    needs_torchrun,
+    run_python,
+)
 
 TRAIN_GPT = ROOT / "examples" / "train_gpt.py"
 
@@ -72,7 +80,7 @@ def torchrun(ranks):
 
 
 @needs_torchrun
-@pytest.mark.parametrize("strategy", ["ddp", "zero", pytest.param("fsdp", marks=needs_torch(2, 6))])
+@pytest.mark.parametrize("strategy", ["ddp", "zero", pytest.param("fsdp", marks=needs_fsdp)])
 def test_each_strategy_learns_as_one_process_does(strategy):
     ranks = 1 if HAS_GPU else 2
     heading, *losses = train_gpt("--steps", 8, "--parallel", strategy, launcher=torchrun(ranks))

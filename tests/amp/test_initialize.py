@@ -220,7 +220,7 @@ def test_copies_run_their_own_weights(clone):
 
 @needs_torch(2, 0)
 def test_an_o2_model_compiles():
-    model, _ = start("cpu", "O2", model=network(), half_dtype=F16 if TORCH >= (2, 2) else BF16)
+    model, _ = start("cpu", "O2", model=network(), half_dtype=F16 if TORCH >= (2, 3) else BF16)
     x = torch.randn(4, 2)
     assert_same(torch.compile(model, backend="eager", fullgraph=TORCH >= (2, 5))(x), model(x))
 

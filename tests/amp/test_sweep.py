@@ -29,7 +29,7 @@ NOT_ABOUT_DTYPES = {"backward", "numpy", "map_", "map2_", "cuda", "is_set_to", "
 
 @pytest.fixture(params=["cpu", "cuda"] if HAS_GPU else ["cpu"])
 def where(request):
-    if request.param == "cpu" and TORCH < (2, 5):
+    if request.param == "cpu" and TORCH < (2, 6):
         pytest.skip("this torch lacks 16-bit CPU kernels for functions that O1 leaves alone")
     return request.param
 

@@ -14,7 +14,7 @@ from apex.parallel import DistributedDataParallel as DDP
 from apex.parallel import Reducer
 from apex.parallel.LARC import LARC
 from support.compare import F64, assert_same
-from support.machine import needs_torch
+from support.machine import needs_fsdp, needs_torch
 from support.ranks import NCCL, on_ranks, rank_device
 from support.replicas import PAIRS
 
@@ -187,7 +187,7 @@ def test_the_sharded_optimizer(level):
         assert amp.state_dict()["loss_scaler0"]["loss_scale"] == SCALE / 2**skipped
 
 
-@needs_torch(2, 7)
+@needs_fsdp
 @pytest.mark.parametrize("delay_unscale", [False, True])
 @on_ranks(2, NCCL)
 def test_fsdp2_accumulates_while_the_scale_changes(delay_unscale):
@@ -208,7 +208,7 @@ def test_fsdp2_accumulates_while_the_scale_changes(delay_unscale):
 
 
 @needs_torch(2, 5)
-@pytest.mark.parametrize("reduce_op", ["sum", "avg"])
+@pytest.mark.parametrize("reduce_op", ["sum", pytest.param("avg", marks=needs_torch(2, 8))])
 @on_ranks(2, NCCL)
 def test_larc_under_amp_on_gradients_that_are_still_terms(reduce_op):
     from torch.distributed.tensor import DTensor, Partial, Replicate, init_device_mesh

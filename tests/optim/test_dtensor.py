@@ -6,7 +6,7 @@ import torch
 
 from support import emulator
 from support.compare import BF16, assert_same
-from support.machine import HAS_GPU, needs_torch
+from support.machine import HAS_GPU, needs_fsdp, needs_torch
 from support.optimizers import RECIPES, make_params, train
 from support.ranks import GROUPS, NCCL, run_on_ranks
 
@@ -28,7 +28,7 @@ def test_the_kernels_run_on_the_shards():
     run_on_ranks(checks("sharded_training").train_in_the_emulator, 2)
 
 
-@needs_torch(2, 7)
+@needs_fsdp
 @pytest.mark.parametrize("first, second", [(4, 3), (2, 4), pytest.param("nccl", "nccl", marks=NCCL.marks)])
 def test_a_parallel_model_trains_like_one_process_and_resumes_on_other_ranks(first, second, tmp_path):
     run_on_ranks(checks("sharded_training").train_and_save, first, str(tmp_path))
@@ -45,7 +45,7 @@ def test_distributed_checkpoint_creates_the_state_without_losing_the_rate(device
     assert [float(group["lr"]) for group in optimizer.param_groups] == [0.125, 0.125]
 
 
-@needs_torch(2, 7)
+@needs_fsdp
 @pytest.mark.parametrize("group", [2, NCCL])
 def test_amp_offloading_and_wrappers_on_a_sharded_model(group):
     run_on_ranks(checks("sharded_training").meet_other_features, group)

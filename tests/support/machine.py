@@ -23,12 +23,13 @@ def needs_torch(*version):
     return pytest.mark.skipif(version > TORCH, reason=f"needs torch {'.'.join(map(str, version))}")
 
 
+needs_fsdp = pytest.mark.skipif(TORCH < (2, 9), reason="FSDP2 cannot average over gloo")  # 2.7 and 2.8 sum instead
 needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has dropped TorchScript")
 needs_torchrun = pytest.mark.skipif(
     versions.TORCH == (1, 11) and sys.version_info >= (3, 10), reason="this torchrun crashes on any script"
 )
 needs_half_on_this_device = pytest.mark.skipif(
-    not HAS_GPU and TORCH < (2, 2), reason="this torch cannot run a float16 model on a CPU"
+    not HAS_GPU and TORCH < (2, 3), reason="this torch cannot run a float16 model on a CPU"
 )
 
 
