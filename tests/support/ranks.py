@@ -16,7 +16,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from support.machine import HAS_GPU, HAS_KERNELS
+from support.machine import HAS_GPU, HAS_KERNELS, TORCH
+
+if TORCH < (2, 4):  # whose compiler starts a pool as it is imported, which a daemon may not
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 
 # Workers fork from a process that has imported torch and has started neither threads nor CUDA.
 # Each optimizer imports torch._dynamo, which takes seconds, but might look at a GPU.
@@ -38,7 +41,6 @@ def rank_device():
 def _join_and_run(rank, world_size, transport, on_gpu, folder, function, args):
     global _on_gpu
     _on_gpu = on_gpu
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a daemon may start no pool
     os.environ["APOGEE_BACKEND"] = "kernels" if on_gpu else "portable"
     torch.set_num_threads(1)
     torch.manual_seed(0)

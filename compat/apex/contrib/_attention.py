@@ -32,7 +32,8 @@ def probabilities(scores: Tensor, term: Tensor | None, dropout: float) -> Tensor
 def attend(query: Tensor, key: Tensor, value: Tensor, term: Tensor | None, scale: float, dropout: float) -> Tensor:
     """probabilities(scale * query @ key^T, term) @ value, for tensors [batch, head, position, feature]."""
     # On a CPU torch has no fused kernel for a term's gradient, and its unfused path is slower than the one below.
-    if TORCH >= (2, 1) and (query.is_cuda or term is None or not term.requires_grad):
+    suits_cpu = TORCH >= (2, 2) and (term is None or not term.requires_grad)  # 2.1 lacks float16 there
+    if suits_cpu or (TORCH >= (2, 1) and query.is_cuda):
         return functional.scaled_dot_product_attention(query, key, value, term, dropout, scale=scale)
     wide = query.dtype if query.is_cuda else compute_dtype([query.dtype])
     scores = (query.to(wide) * scale) @ key.to(wide).transpose(-1, -2)
