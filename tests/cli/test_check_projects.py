@@ -60,10 +60,10 @@ def test_awkward_files_are_read_or_named(tmp_path, capsys, recwarn):
         "old.py": "print 'no apexes here'",
     }
     unreadable = {
-        "undeclared.py": (program.encode("latin-1"), "utf-8"),
+        "undeclared.py": (program.encode("latin-1"), "UTF-8" if sys.version_info >= (3, 14) else "utf-8"),
         "unknown.py": (b"# coding: nonsense\nimport apex", "nonsense"),
-        "wide.py": (program.encode("utf-16"), "utf-8"),
-        "requirements.txt": ("apex".encode("utf-16"), "utf-8"),
+        "wide.py": (program.encode("utf-16"), "UTF-8"),
+        "requirements.txt": ("apex".encode("utf-16"), "UTF-8"),
         "python2.py": (b"import amp_C\nprint 'x'\n", "print"),
         "cut.ipynb": (notebook(ABSENT)[:-9], "not a notebook"),
         "format3.ipynb": ('{"worksheets": ["import apex"]}', "lacks 'cells'"),
@@ -75,7 +75,7 @@ def test_awkward_files_are_read_or_named(tmp_path, capsys, recwarn):
     assert marks(report, "file", "line") == [(name, 2, "+amp_C") for name in readable]
     unread = {item["file"]: item for item in report["unread"]}
     assert set(unread) == {*unreadable, "link.py", "pipe.py"}
-    assert [name for name, (_, cause) in unreadable.items() if cause not in unread[name]["reason"].lower()] == []
+    assert [name for name, (_, cause) in unreadable.items() if cause not in unread[name]["reason"]] == []
     assert (status, unread["python2.py"]["line"], len(recwarn)) == (1, 2, 0)
 
 
