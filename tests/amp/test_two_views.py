@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from apex import amp
+from apex.fp16_utils import FP16_Optimizer
 from apex.optimizers import FusedAdam, FusedSGD
 from apogee.amp._scaler import Check
 from support.amp_runs import Weights, backward, master_grads, scales, start, values
@@ -83,15 +84,51 @@ def test_an_overflow_that_is_never_cleared_reaches_no_weight(level):
     assert values([model.first]) == [1 if level == "O1" else 0.875]  # a step takes the masters' gradients
 
 
-def test_a_loss_from_stale_weights_is_refused():
-    model, optimizer = start("cpu", "O2")
-    optimizer.zero_grad()
+@pytest.mark.parametrize("loss_scale", ["dynamic", 8.0])
+@pytest.mark.parametrize("through", ["master", "data"])
+def test_a_loss_from_stale_weights_is_refused(device, through, loss_scale):
+    model, optimizer = start(device, "O2", loss_scale=loss_scale)
+    backward(model(1.0), optimizer)
+    master = optimizer.param_groups[0]["params"][0]
     with torch.no_grad():
-        next(amp.master_params(optimizer)).fill_(3)
+        {"master": master, "data": master.data}[through].fill_(3)
     with pytest.raises(RuntimeError, match="_master_params_to_model_params"):
         backward(model.first.float().square().sum(), optimizer)
+    assert master_grads(optimizer) == [1, None]
     backward(model.first.float().square().sum(), optimizer)
+    assert master_grads(optimizer) == [7, None]
+
+
+@needs_torch(2, 4)
+def test_a_compiled_models_loss_from_stale_weights_is_refused():
+    model, optimizer = start("cpu", "O2")
+    compiled = torch.compile(model, backend="eager")
+    backward(compiled(1.0), optimizer)
+    optimizer.zero_grad()
+    optimizer.param_groups[0]["params"][0].data.fill_(3)
+    with pytest.raises(RuntimeError, match="_master_params_to_model_params"):
+        backward(compiled(1.0), optimizer)
+
+
+def test_fp16_optimizer_refuses_a_loss_from_stale_weights(device):
+    model = Weights().to(device).half()
+    optimizer = FP16_Optimizer(torch.optim.SGD(model.parameters(), 0.125), verbose=False)
+    optimizer.param_groups[0]["params"][0].data.fill_(3)
+    with pytest.raises(RuntimeError, match="_master_params_to_model_params"):
+        optimizer.backward(model.first.float().square().sum())
+    optimizer.backward(model.first.float().square().sum())
     assert master_grads(optimizer) == [6, None]
+
+
+def test_weights_are_not_stale_for_their_own_writes_or_for_what_they_cannot_show(device):
+    model, optimizer = start(device, "O2")
+    optimizer.zero_grad()
+    first, second = optimizer.param_groups[0]["params"]
+    for write in (lambda: model.first.data.fill_(3), lambda: first.data.add_(2.0**-20)):
+        write()
+        model.second.data.fill_(math.nan)
+        backward(model.first.float().square().sum(), optimizer)
+    assert master_grads(optimizer) == [12, None] and values([first]) == [3 + 2.0**-20] and second.isnan().all()
 
 
 def test_optimizers_that_share_a_weight_share_its_bits(device):

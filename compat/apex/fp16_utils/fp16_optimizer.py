@@ -154,7 +154,7 @@ class FP16_Optimizer(OptimizerWrapper):
         self._step.masters.overwrite_weights()
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
-        self._step.masters.reconcile()  # the optimizer may have moved the masters
+        self._step.masters.fetch()  # the optimizer may have moved the masters
         self.first_closure_call_this_step = False
         while True:
             tried = self.loss_scale

@@ -48,6 +48,14 @@ def reconcile(rows: Rows) -> None:
     fingerprints.remember(shown(value, weight))
 
 
+def reconcile_late(rows: Rows) -> None:
+    """As `reconcile`. A row's total is 1 if that changes its weight."""
+    master, weight, fingerprints = rows
+    reconcile(rows)
+    due, seen = shown(current(master, weight, fingerprints), weight), weight.load()
+    rows.total(where((due == seen) | (due.isnan() & seen.isnan()), 0.0, 1.0), largest=True)
+
+
 def publish(rows: Rows) -> None:
     """Overwrite the weights."""
     master, weight, fingerprints = rows
@@ -76,10 +84,12 @@ def prefer_masters(rows: Rows) -> None:
 
 def run(
     job: Job, masters: Sequence[Tensor], weights: Sequence[Tensor], prints: Sequence[Tensor], *route: Route
-) -> None:
-    if masters:
-        written = [0, 1] if job in (reconcile, publish) else [0]
-        Plan([masters, weights], _describe, written=written, untracked=True, fingerprints=prints).run(job, *route)
+) -> Tensor | None:
+    """Returns the job's totals, if it has any."""
+    if not masters:
+        return None
+    written = [0, 1] if job in (reconcile, reconcile_late, publish) else [0]
+    return Plan([masters, weights], _describe, written=written, untracked=True, fingerprints=prints).run(job, *route)
 
 
 def _describe(column: int, row: int) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from typing import Iterator
+from typing import Callable, Iterator
 
 import torch
 
@@ -31,6 +31,20 @@ def is_capturing(device: torch.device) -> bool:
         return torch._C._cuda_isCurrentStreamCapturing()
     with torch.cuda.device(device):
         return torch._C._cuda_isCurrentStreamCapturing()
+
+
+def read_later(values: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """A call that gives `values` on the host. It waits for the work that is queued by now, and for none after it."""
+    if not values.is_cuda:
+        return values.cpu
+    copy = torch.empty_like(values, device="cpu", pin_memory=True).copy_(values, non_blocking=True)
+    arrival = torch.cuda.current_stream(values.device).record_event()
+
+    def read() -> torch.Tensor:
+        arrival.synchronize()
+        return copy
+
+    return read
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import weakref
-from typing import Container, Iterator, Sequence
+from typing import Callable, Container, Iterator, Sequence
 
 from torch import Tensor
 
@@ -47,8 +47,11 @@ class Block:
         steps = [step for step in (ref() for ref in self._steps) if step is not None]
         scaled, self._loss = loss.float() * self.scale, loss.detach()
         with contextlib.ExitStack() as undo:
-            self.open(steps, carry_all or delay_unscale, undo)
+            checks = self._prepare(steps)
+            self._open(steps, carry_all or delay_unscale, undo)
             yield scaled
+            for require_current_weights in checks:
+                require_current_weights()
             self._ask_torchs_ddp(steps)
             if delay_unscale:
                 self.delay(steps)
@@ -56,14 +59,19 @@ class Block:
                 self.close(delay_check)
             undo.pop_all()
 
-    def open(self, steps: Sequence[Step], carry_all: bool, undo: contextlib.ExitStack) -> None:
+    @staticmethod
+    def _prepare(steps: Sequence[Step]) -> list[Callable[[], None]]:
+        checks = []
         for step in steps:
             if step.phase is Phase.IN_BLOCK:
                 raise RuntimeError("amp.scale_loss blocks for one optimizer cannot nest. End one before the next.")
             step.adopt()
-            step.masters.require_weights_were_current()
+            checks.append(step.masters.check_weights_were_current())
             step.link()
             step.forget_cleared_overflow()
+        return checks
+
+    def _open(self, steps: Sequence[Step], carry_all: bool, undo: contextlib.ExitStack) -> None:
         self._follows_unchecked = any(step.phase is Phase.UNCHECKED for step in steps)
         for step, taken in self._in_turn(steps):
             if step.block is not None and step.phase is Phase.DELAYED:

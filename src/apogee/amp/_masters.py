@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import operator
 import weakref
-from typing import Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from apogee._multi_tensor import masters
 from apogee._multi_tensor.tracing import Job
-from apogee._runtime.versions import mark_written
+from apogee._runtime.streams import is_capturing, read_later
+from apogee._runtime.versions import eager_only, mark_written
 
 _VERSION = operator.attrgetter("_version")
 _everyone: weakref.WeakSet[Masters] = weakref.WeakSet()
@@ -41,6 +41,7 @@ class Masters:
 
     def __init__(self) -> None:
         self._prints: dict[int, Tensor] = {}
+        self.were_fetched = False  # since the last scaled backward
         self._arrange([])
         _everyone.add(self)
 
@@ -86,17 +87,19 @@ class Masters:
         masters.mirror_sharing(self.masters, self.weights, list(self._prints.values()))
         self._addresses = addresses
 
-    def _run(self, job: Job) -> None:
+    def _run(self, job: Job) -> Any:
         self.follow()
-        masters.run(job, self.masters, self.weights, list(self._prints.values()))
+        return masters.run(job, self.masters, self.weights, list(self._prints.values()))
 
     def reconcile(self) -> None:
         self._run(masters.reconcile)
         self.stamp()
 
     def prefer_masters(self) -> None:
+        """The weights get their masters' values with the next step, and may differ until then."""
         self._run(masters.prefer_masters)
         self.stamp()
+        self._await_a_step = True
 
     def overwrite_weights(self) -> None:
         self._run(masters.publish)
@@ -112,22 +115,36 @@ class Masters:
 
     def stamp(self) -> None:
         self._versions = [list(map(_VERSION, each)) for each in (self.masters, self.weights)]
+        self._await_a_step = False
 
     def were_weights_written(self) -> bool:
         return list(map(_VERSION, self.weights)) != self._versions[1]
 
-    def require_weights_were_current(self) -> None:
-        """Only a model's own `forward`, run eagerly, fetches what was written to the masters."""
-        if list(map(_VERSION, self.masters)) == self._versions[0]:
-            return
-        self._run(masters.absorb)
-        pairs = zip(self.weights, self.masters, self._versions[0])
-        written = [(weight.data, master.data) for weight, master, version in pairs if master._version != version]
-        is_stale = not all(torch.isclose(m.to(w.dtype).float(), w.float(), 0, 0, True).all() for w, m in written)
+    # Only a model's own `forward`, run eagerly, fetches what was written to the masters.
+
+    def fetch(self) -> None:
+        """Before a forward whose loss is to be scaled."""
         self.reconcile()
-        if is_stale:
-            raise RuntimeError(
-                "A master weight was written, and this loss was computed before the model had the new value. Call "
-                "optimizer._master_params_to_model_params() after the write: only a plain call of the model that "
-                "amp.initialize was given does that for you."
-            )
+        self.were_fetched = True
+
+    @eager_only
+    def check_weights_were_current(self) -> Callable[[], None]:
+        """Raise if a loss has come from stale weights: now, or in the returned call where that spares a wait."""
+        were_written = list(map(_VERSION, self.masters)) != self._versions[0]
+        are_trusted, self.were_fetched = self.were_fetched or self._await_a_step, False
+        if not self.masters or (are_trusted and not were_written) or is_capturing(self.masters[0].device):
+            return lambda: None
+        read_changes = read_later(self._run(masters.reconcile_late))
+        self.stamp()
+
+        def require() -> None:
+            if any(read_changes().tolist()[0]):
+                raise RuntimeError(
+                    "A master weight was written, and this loss was computed before the model had the new value. Call "
+                    "optimizer._master_params_to_model_params() after the write: only a plain call of the model that "
+                    "amp.initialize was given does that for you."
+                )
+
+        if were_written:
+            require()
+        return require

@@ -92,7 +92,7 @@ def _guarded(optimizer: Any, closure: Any, casts_off: contextlib.ExitStack) -> C
     def evaluate(*args: Any, **kwargs: Any) -> Any:
         nonlocal first
         midway, first = not first or _stamps(params) != stamps, False  # SAM moves the weights before its first call
-        step.masters.reconcile()
+        step.masters.fetch()
         casts_off.close()
         run = functools.partial(closure, *args, **kwargs)
         loss = run_closure(run)

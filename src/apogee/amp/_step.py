@@ -130,10 +130,11 @@ class Step(unreduced.Listener):
             serves = not self.masters.master_of.keys().isdisjoint(map(id, params))
             if all(isinstance(param, nn.Parameter) for param in params):  # torch.func swaps them for a while
                 self._serves[model] = serves
-        if serves:
+        if serves and torch.is_grad_enabled():
+            self.masters.fetch()
+            self.link(Keep.NARROW)
+        elif serves:
             self.masters.reconcile()
-            if torch.is_grad_enabled():
-                self.link(Keep.NARROW)
 
     def before_masters_are_used(self) -> None:
         if self.is_set_up and self.masters.masters:

@@ -31,8 +31,10 @@ def _ours(level: str, shapes: Shapes, device: torch.device) -> Call:
     amp.initialize(model, optimizer, opt_level=level, patch_torch_functions=False, verbosity=0)
     params, loss = list(model.parameters()), torch.zeros((), device=device)
     grads = [torch.randn_like(param) for param in params]
+    masters = optimizer._amp_step.masters  # type: ignore[attr-defined]
 
     def call() -> None:
+        masters.were_fetched = True  # the forward's work, like autocast's copies of the weights
         with amp.scale_loss(loss, optimizer):
             _backward(params, grads)
         optimizer.step()
