@@ -319,8 +319,8 @@ def test_host_syncs_in_a_block_and_its_step(gpu, level, loss_scale, syncs):
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            for _ in range(2):
-                backward(model(1.0, 1.0), optimizer)
+            backward(model(1.0, 1.0), optimizer)
+            backward(model.first.float().sum(), optimizer)  # O2 has to look for stale weights
             optimizer.step()
         finally:
             torch.cuda.set_sync_debug_mode("default")
