@@ -5,6 +5,7 @@ import torch
 import amp_C
 from apex.contrib.clip_grad import clip_grad_norm_
 from apex.optimizers import FusedAdam, FusedSGD
+from apogee._multi_tensor import masters
 from apogee._ops.sample import Maker, all_samples
 from support.amp_c_cases import CASES, make_flag, make_lists
 from support.compare import BF16, F16, F32, F64
@@ -29,6 +30,7 @@ def launch_multi_tensor(device):
     FusedSGD([param], lr=0.1, momentum=0.9, state_dtype=BF16).step()
     Lion([param], capturable=True).step()
     EveryOperation([param], state_dtype=F32).step()
+    masters.run(masters.reconcile_late, [masters.new_master(param)], [param], [masters.fingerprints_for(param)])
 
 
 def launch_layers(device):
