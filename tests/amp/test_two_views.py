@@ -162,6 +162,23 @@ def test_a_model_compiles_while_it_holds_gradients():
     assert master_grads(optimizer) == [3, 3]
 
 
+@needs_torch(2, 4)
+def test_a_whole_step_compiles():
+    torch._dynamo.reset()
+    model, optimizer = start("cpu", "O2")
+
+    @torch.compile(backend="aot_eager")
+    def step():
+        optimizer.zero_grad()
+        backward(model(4.0), optimizer)
+        nn.utils.clip_grad_value_(amp.master_params(optimizer), 1.0)
+        optimizer.step()
+
+    for _ in range(2):
+        step()
+    assert values(model.parameters()) == [0.75, 1]
+
+
 def test_deinitialize_goes_on_in_float32_with_all_bits():
     model, optimizer = start("cpu", "O2", lambda params: FusedAdam(params, 2.0**-14))
     backward(model(1.0), optimizer)

@@ -9,6 +9,7 @@ from typing import Callable, Container, Iterator, Sequence
 
 from torch import Tensor
 
+from apogee._runtime.versions import eager_only
 from apogee.amp import _torch_ddp
 from apogee.amp._scaler import Check, LossScaler
 from apogee.amp._step import Overflow, Phase, Step, has_other_ranks
@@ -47,20 +48,13 @@ class Block:
         steps = [step for step in (ref() for ref in self._steps) if step is not None]
         scaled, self._loss = loss.float() * self.scale, loss.detach()
         with contextlib.ExitStack() as undo:
-            checks = self._prepare(steps)
-            self._open(steps, carry_all or delay_unscale, undo)
+            checks = self._begin(steps, carry_all or delay_unscale, undo)
             yield scaled
-            for require_current_weights in checks:
-                require_current_weights()
-            self._ask_torchs_ddp(steps)
-            if delay_unscale:
-                self.delay(steps)
-            else:
-                self.close(delay_check)
+            self._end(steps, checks, delay_unscale, delay_check)
             undo.pop_all()
 
-    @staticmethod
-    def _prepare(steps: Sequence[Step]) -> list[Callable[[], None]]:
+    @eager_only
+    def _begin(self, steps: Sequence[Step], carry_all: bool, undo: contextlib.ExitStack) -> list[Callable[[], None]]:
         checks = []
         for step in steps:
             if step.phase is Phase.IN_BLOCK:
@@ -69,7 +63,20 @@ class Block:
             checks.append(step.masters.check_weights_were_current())
             step.link()
             step.forget_cleared_overflow()
+        self._open(steps, carry_all, undo)
         return checks
+
+    @eager_only
+    def _end(
+        self, steps: Sequence[Step], checks: Sequence[Callable[[], None]], delay_unscale: bool, delay_check: bool
+    ) -> None:
+        for require_current_weights in checks:
+            require_current_weights()
+        self._ask_torchs_ddp(steps)
+        if delay_unscale:
+            self.delay(steps)
+        else:
+            self.close(delay_check)
 
     def _open(self, steps: Sequence[Step], carry_all: bool, undo: contextlib.ExitStack) -> None:
         self._follows_unchecked = any(step.phase is Phase.UNCHECKED for step in steps)

@@ -11,7 +11,7 @@ from torch import Tensor
 from apogee._multi_tensor import masters
 from apogee._multi_tensor.tracing import Job
 from apogee._runtime.streams import is_capturing, read_later
-from apogee._runtime.versions import eager_only, mark_written
+from apogee._runtime.versions import mark_written
 
 _VERSION = operator.attrgetter("_version")
 _everyone: weakref.WeakSet[Masters] = weakref.WeakSet()
@@ -127,7 +127,6 @@ class Masters:
         self.reconcile()
         self.were_fetched = True
 
-    @eager_only
     def check_weights_were_current(self) -> Callable[[], None]:
         """Raise if a loss has come from stale weights: now, or in the returned call where that spares a wait."""
         were_written = list(map(_VERSION, self.masters)) != self._versions[0]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from apogee._runtime import unreduced
 from apogee._runtime.shards import has_dtensor, is_dtensor
 from apogee._runtime.tensors import HALVES
-from apogee._runtime.versions import mark_written
+from apogee._runtime.versions import eager_only, mark_written
 from apogee.amp import _driver, _gradients, _torch_ddp
 from apogee.amp._masters import Masters
 from apogee.amp._scaler import Check, LossScaler
@@ -136,12 +136,14 @@ class Step(unreduced.Listener):
         elif serves:
             self.masters.reconcile()
 
+    @eager_only
     def before_masters_are_used(self) -> None:
         if self.is_set_up and self.masters.masters:
             self.link(Keep.SPENT)
             if self.masters.masters[-1].grad is None or self.masters.were_weights_written():
                 self.masters.reconcile()  # else a step is near, which does this in passing
 
+    @eager_only
     def zero_grad(self, set_to_none: bool | None) -> None:
         """By default, zero the gradients in place as Apex does, but drop the wide ones."""
         self.adopt()
