@@ -1,5 +1,7 @@
 """A weight and its master are two views of one thing, and an overflow costs only the steps that it spoiled."""
 
+import copy
+import importlib
 import math
 import threading
 
@@ -10,6 +12,7 @@ from torch import nn
 from apex import amp
 from apex.fp16_utils import FP16_Optimizer
 from apex.optimizers import FusedAdam, FusedSGD
+from apogee._multi_tensor import masters
 from apogee.amp._scaler import Check
 from support.amp_runs import Weights, backward, master_grads, scales, start, values
 from support.compare import BF16, F32
@@ -56,6 +59,112 @@ def test_a_forward_sees_a_write_to_a_master(device, kind, through):
     with torch.no_grad():
         {"master": master, "data": master.data, "state_dict": model.state_dict()["first"]}[through].fill_(3)
     assert model(1.0).item() == 6
+
+
+def under_amp(model):
+    model, optimizer = amp.initialize(model, torch.optim.SGD(model.parameters(), 0.125), opt_level="O2", verbosity=0)
+    optimizer.zero_grad()
+    return optimizer
+
+
+def under_fp16_optimizer(model):
+    return FP16_Optimizer(torch.optim.SGD(model.half().parameters(), 0.125), verbose=False)
+
+
+@pytest.mark.parametrize("prepare", [under_amp, under_fp16_optimizer])
+@pytest.mark.parametrize("modes", [(True, False), (False, False), (False, True)])
+@pytest.mark.parametrize("switched", [lambda model: model, lambda model: model[0], nn.Sequential])
+def test_a_submodule_sees_it_after_a_switch_of_mode(device, prepare, modes, switched):
+    model = nn.Sequential(Weights()).to(device)
+    optimizer = prepare(model)
+    module = switched(model).train(modes[0])
+    optimizer.param_groups[0]["params"][0].data.fill_(3)
+    assert (module.train() if modes[1] else module.eval()) is module and model[0].training == modes[1]
+    assert model[0](1.0).item() == 6
+
+
+def test_a_switch_of_mode_reads_the_masters_once(monkeypatch):
+    model, _optimizer = start("cpu", "O2", model=nn.Sequential(Weights(), nn.Sequential(Weights())))
+    counts = []
+    monkeypatch.setattr(masters, "run", lambda job, held, *_: counts.append(len(held)))
+    model.train()
+    with pytest.raises(ValueError, match="boolean"):
+        model.train("yes")
+    model.eval().train()
+    assert counts == [4, 4]
+
+
+def test_deinitialize_gives_torch_its_train_back():
+    stock = nn.Module.train
+    model, _optimizer = start("cpu", "O2")
+    assert nn.Module.train is not stock and not copy.deepcopy(model).train(mode=False).training
+    amp.deinitialize()
+    assert nn.Module.train is stock
+
+
+@needs_torch(2, 5)
+def test_a_switch_of_mode_compiles():
+    torch._dynamo.reset()
+    model, _optimizer = start("cpu", "O2")
+    assert torch.compile(lambda x: model.eval()(x), backend="eager", fullgraph=True)(torch.ones(())).item() == 2
+    assert not model.training
+
+
+@needs_torch(2, 0)
+@pytest.mark.parametrize("how", ["no_grad", "inference_mode", "eval"])
+@pytest.mark.parametrize(
+    "inside", [lambda model: model, pytest.param(lambda model: lambda x: model(x) + 0, marks=needs_torch(2, 1))]
+)
+def test_a_compiled_evaluation_sees_it(how, inside):
+    importlib.import_module("torch._dynamo").reset()
+    model, _optimizer = start("cpu", "O2")
+    graphs, master = [], model.train(how != "eval").state_dict()["first"]
+    compiled = torch.compile(inside(model), backend=lambda graph, _: graphs.append(graph) or graph)
+    with getattr(torch, how, torch.enable_grad)():
+        for value in (3, 5):
+            master.data.fill_(value)
+            assert compiled(torch.ones(())).item() == 2 * value
+    assert any("sum" in graph.code for graph in graphs)
+
+
+@needs_torch(2, 5)
+def test_compiled_training_and_fullgraph_keep_their_one_graph():
+    torch._dynamo.reset()
+    model, _optimizer = start("cpu", "O2")
+    graphs, x = [], torch.ones(())
+    torch.compile(lambda: model(x + 1) + 1, backend=lambda graph, _: graphs.append(graph) or graph)()
+    assert len(graphs) == 1
+    whole = torch.compile(model, backend="eager", fullgraph=True)
+    model.state_dict()["first"].data.fill_(3)
+    assert whole.eval()(x).item() == 6
+
+
+def test_a_cuda_graph_sees_it_after_a_switch_of_mode(gpu):
+    model, _optimizer = start(gpu, "O2", model=nn.Sequential(Weights()))
+    graph = torch.cuda.CUDAGraph()
+    with torch.no_grad(), torch.cuda.graph(graph):
+        total = model[0](1.0)
+    model.state_dict()["0.first"].fill_(3)
+    model.eval()
+    graph.replay()
+    assert total.item() == 6
+
+
+def test_replicas_of_stale_weights_are_refused_for_an_evaluation(device):
+    models = [nn.Linear(1, 1).to(device) for _ in range(2)]
+    optimizers = [torch.optim.SGD(model.parameters(), 0.125) for model in models]
+    amp.initialize(models, optimizers, opt_level="O2", verbosity=0)
+    model, other = (each.eval() for each in models)
+
+    def replicate(each):
+        return nn.parallel.replicate(each, [0, 0]) if each.weight.is_cuda else each._replicate_for_data_parallel()
+
+    model.state_dict()["weight"].data.fill_(3)
+    replicate(other)
+    with pytest.raises(RuntimeError, match="_master_params_to_model_params"):
+        replicate(model)
+    replicate(model)
+    assert model.weight.item() == 3
 
 
 def test_a_forward_in_inference_mode_sees_it_too(device):

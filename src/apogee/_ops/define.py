@@ -18,10 +18,10 @@ from apogee._runtime.streams import is_capturing
 from apogee._runtime.tensors import HALVES, is_on_host, is_plain
 from apogee._runtime.versions import (
     autocast_dtype,
-    has_dispatch_mode,
     is_compiling,
     is_tracing,
     is_transforming,
+    is_watched,
     without_autocast,
 )
 
@@ -41,16 +41,12 @@ class Route(enum.Enum):
 
 def can_read(tensor: Tensor) -> bool:
     """Whether looking at the values waits for no device and disturbs no recording."""
-    return not tensor.is_cuda and not _is_watched() and is_on_host(tensor)
+    return not tensor.is_cuda and not is_watched() and is_on_host(tensor)
 
 
 def is_eager(*tensors: Tensor | None) -> bool:
     """Whether the eager route is open, for an op that is no Pass because the number of its tensors varies."""
-    return not _is_watched() and all(t is None or type(t) is torch.nn.Parameter or is_plain(t) for t in tensors)
-
-
-def _is_watched() -> bool:
-    return is_compiling() or is_tracing() or is_transforming() or has_dispatch_mode()
+    return not is_watched() and all(t is None or type(t) is torch.nn.Parameter or is_plain(t) for t in tensors)
 
 
 @versions.constant_when_compiled
@@ -90,7 +86,7 @@ def _describe(tensors: Sequence[Tensor | None]) -> list[Any] | None:
 
 
 def _are_batched(grads: Sequence[Tensor | None]) -> bool:
-    return not _is_watched() and _describe(grads) is None
+    return not is_watched() and _describe(grads) is None
 
 
 class Pass:
@@ -139,7 +135,7 @@ class Pass:
 
     def route(self, args: Sequence[Any]) -> Route:
         """torch.compile can trace this. EAGER holds only if `kept` agrees."""
-        if not _is_watched():
+        if not is_watched():
             return Route.EAGER
         compiling = is_compiling()
         if is_transforming() or (versions.is_exporting() if compiling else is_tracing()):

@@ -159,6 +159,11 @@ def has_dispatch_mode() -> bool:
     return TORCH >= (2, 0) and torch._C._len_torch_dispatch_stack() > 0
 
 
+def is_watched() -> bool:
+    """Whether anything takes note of the operators that run now, or gives them another meaning."""
+    return is_compiling() or is_tracing() or is_transforming() or has_dispatch_mode()
+
+
 def constant_when_compiled(function: Function) -> Function:
     """Have torch.compile call `function` once and keep the result. Unlike the public decorator, it imports nothing."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
@@ -171,12 +176,20 @@ def _func_transforms() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def _dynamos_tracer() -> Any:
+    translator = sys.modules.get("torch._dynamo.symbolic_convert")
+    return getattr(getattr(translator, "tls", None), "current_tx", None)
+
+
 @constant_when_compiled
 def _dynamo_exports() -> bool:
     """Older versions of strict export set no flag while Dynamo traces for them."""
-    translator = sys.modules.get("torch._dynamo.symbolic_convert")
-    tracer = getattr(getattr(translator, "tls", None), "current_tx", None)
-    return tracer is not None and tracer.export
+    return getattr(_dynamos_tracer(), "export", False)
+
+
+def forbids_graph_breaks() -> bool:
+    """Whether torch.compile is tracing with `fullgraph=True` or the like. For a `constant_when_compiled` function."""
+    return any(getattr(_dynamos_tracer(), name, False) for name in ("one_graph", "error_on_graph_break"))
 
 
 is_tracing: Callable[[], Any] = torch._C._get_tracing_state  # a fifth of the cost of torch.jit.is_tracing

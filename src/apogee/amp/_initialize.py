@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from apogee._runtime.shards import is_dtensor
-from apogee.amp import _casts, _models, _optimizer, _options, _torch_ddp
+from apogee.amp import _casts, _models, _modes, _optimizer, _options, _torch_ddp
 from apogee.amp._scaler import LossScaler
 from apogee.amp._state import _amp_state, maybe_print, warn_or_err
 
@@ -110,6 +110,7 @@ def deinitialize() -> None:
     """
     _casts.uninstall(forget_registrations=True)
     _torch_ddp.stop_watching()
+    _modes.stop_watching()
     optimizers = list(_optimizer.prepared.values())
     for optimizer in optimizers:
         optimizer._amp_step.end_delay()

@@ -120,7 +120,7 @@ class Masters:
     def were_weights_written(self) -> bool:
         return list(map(_VERSION, self.weights)) != self._versions[1]
 
-    # Only a model's own `forward`, run eagerly, fetches what was written to the masters.
+    # Not every use of a weight fetches what was written to its master.
 
     def fetch(self) -> None:
         """Before a forward whose loss is to be scaled."""
@@ -128,7 +128,7 @@ class Masters:
         self.were_fetched = True
 
     def check_weights_were_current(self) -> Callable[[], None]:
-        """Raise if a loss has come from stale weights: now, or in the returned call where that spares a wait."""
+        """Raise if stale weights have been used: now, or in the returned call where that spares a wait."""
         were_written = list(map(_VERSION, self.masters)) != self._versions[0]
         are_trusted, self.were_fetched = self.were_fetched or self._await_a_step, False
         if not self.masters or (are_trusted and not were_written) or is_capturing(self.masters[0].device):
@@ -139,9 +139,8 @@ class Masters:
         def require() -> None:
             if any(read_changes().tolist()[0]):
                 raise RuntimeError(
-                    "A master weight was written, and this loss was computed before the model had the new value. Call "
-                    "optimizer._master_params_to_model_params() after the write: only a plain call of the model that "
-                    "amp.initialize was given does that for you."
+                    "A master weight was written, and the model was used before it had the new value. Call "
+                    "optimizer._master_params_to_model_params() after the write."
                 )
 
         if were_written:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from apogee._runtime import versions
 from apogee._runtime.tensors import HALVES
-from apogee._runtime.versions import has_dispatch_mode, is_compiling, is_tracing, is_transforming
 from apogee.amp import _masters, _methods
 from apogee.amp._convert import convert_model, convert_module, convert_modules, convert_tensor, is_batch_norm
-from apogee.amp._step import all_with_masters
+from apogee.amp._step import Step, all_with_masters
 from apogee.amp._walk import applier, to_type
 
 prepared: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # by id
@@ -23,10 +23,32 @@ def _cast(value: Any, dtype: torch.dtype | None) -> Any:
     return value if dtype is None else applier(value, lambda leaf: to_type(dtype, leaf))
 
 
+def _steps_of(model: nn.Module) -> list[Step]:
+    """Those that hold masters of its weights. There are none while something watches the operators."""
+    return [] if versions.is_watched() else [step for step in all_with_masters() if step.serves(model)]
+
+
+def _evaluates(model: nn.Module) -> bool:
+    """Or else a scaled backward is to follow, which checks that the weights were current."""
+    return not (model.training and torch.is_grad_enabled())
+
+
+@versions.eager_only
+def _reconcile_between_graphs(model: nn.Module) -> None:
+    for step in _steps_of(model):
+        step.masters.reconcile()
+
+
+@versions.constant_when_compiled
+def _can_reconcile_between_graphs() -> bool:
+    return bool(all_with_masters()) and not versions.forbids_graph_breaks()
+
+
 def _forward(model: Any, *args: Any, **kwargs: Any) -> Any:
-    if not (is_compiling() or is_tracing() or is_transforming() or has_dispatch_mode()):
-        for step in all_with_masters():
-            step.before_forward(model)
+    if versions.is_compiling() and _evaluates(model) and _can_reconcile_between_graphs():
+        _reconcile_between_graphs(model)
+    for step in _steps_of(model):
+        step.before_forward()
     inputs, outputs = model._amp_dtypes
     args, kwargs = _cast((args, kwargs), inputs)
     return _cast(_methods.original(model, "forward")(*args, **kwargs), outputs)
@@ -34,6 +56,8 @@ def _forward(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _replicate(model: nn.Module) -> nn.Module:
     """DataParallel copies the instance's attributes, which would leave the replica calling the original."""
+    for step in _steps_of(model) if _evaluates(model) else ():
+        step.masters.check_weights_were_current()()  # it has copied the weights by now
     replica = _methods.original(model, "_replicate_for_data_parallel")()
     _replace_methods(replica)
     return replica

@@ -14,7 +14,7 @@ from apogee._runtime import unreduced
 from apogee._runtime.shards import has_dtensor, is_dtensor
 from apogee._runtime.tensors import HALVES
 from apogee._runtime.versions import eager_only, mark_written
-from apogee.amp import _driver, _gradients, _torch_ddp
+from apogee.amp import _driver, _gradients, _modes, _torch_ddp
 from apogee.amp._masters import Masters
 from apogee.amp._scaler import Check, LossScaler
 from apogee.amp._wide import GRAD, Keep
@@ -66,6 +66,8 @@ class Step(unreduced.Listener):
         self._serves: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
         unreduced.listeners.add(self)
         _torch_ddp.watch()
+        if self.with_masters:
+            _modes.watch()
 
     # The parameters
 
@@ -123,17 +125,20 @@ class Step(unreduced.Listener):
         if not self.is_scaled:
             self.gradients.update_link(keep)
 
-    def before_forward(self, model: nn.Module) -> None:
+    def serves(self, model: nn.Module) -> bool:
         serves = self._serves.get(model)
         if serves is None:
             params = list(model.parameters())
             serves = not self.masters.master_of.keys().isdisjoint(map(id, params))
             if all(isinstance(param, nn.Parameter) for param in params):  # torch.func swaps them for a while
                 self._serves[model] = serves
-        if serves and torch.is_grad_enabled():
+        return serves
+
+    def before_forward(self) -> None:
+        if torch.is_grad_enabled():
             self.masters.fetch()
             self.link(Keep.NARROW)
-        elif serves:
+        else:
             self.masters.reconcile()
 
     @eager_only
